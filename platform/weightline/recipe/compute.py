@@ -28,9 +28,19 @@ class Vllm(Section):
     """The Python that has vLLM, for the server. Default: the one that runs weightline there."""
 
 
-STRATEGIES = ("ddp", "fsdp", "zero1", "zero2", "zero3", "zero3-offload")
+FSDP_STRATEGIES = ("fsdp", "hsdp")
+STRATEGIES = ("ddp", *FSDP_STRATEGIES, "zero1", "zero2", "zero3", "zero3-offload")
 MAX_NODES = 10_000
 MAX_PER_NODE = 1024
+
+
+def is_fsdp(strategy: str) -> bool:
+    """Whether torch shards the model: over all processes, or under `hsdp` over each node's."""
+    return strategy in FSDP_STRATEGIES
+
+
+def shards_weights(strategy: str) -> bool:
+    return is_fsdp(strategy) or strategy.startswith("zero3")
 
 
 def _strategy_or_file(value: str) -> str:

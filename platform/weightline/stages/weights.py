@@ -32,7 +32,7 @@ from weightline.ml.train.settings import (
 )
 from weightline.ml.train.strategies.choice import Strategy, check_layout_can_resume, file_settings
 from weightline.ml.train.token_rows import rows_to_train
-from weightline.recipe.compute import STRATEGIES
+from weightline.recipe.compute import STRATEGIES, shards_weights
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.train import MUON
 from weightline.stages.corrections import key_of, with_keyed_options
@@ -247,7 +247,7 @@ def _four_bit_problems(recipe: Recipe, strategy: str) -> Iterator[str]:
     if not recipe.train.lora:
         problem = "freezes the weights, so it needs an adapter to train. Add train.lora: {r: 16}."
         yield recipe.problem("model.load_in_4bit", problem)
-    if strategy.startswith(("zero3", "fsdp")):
+    if shards_weights(strategy):
         problem = f"gives weights that {strategy} can't shard. Use compute.strategy: ddp or zero2."
         yield recipe.problem("model.load_in_4bit", problem)
 

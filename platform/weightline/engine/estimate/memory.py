@@ -248,7 +248,7 @@ def _share_of_weights(work: Workload, total: float) -> float:
 def _gradients(work: Workload) -> float:
     if work.offloads_optimizer and work.on_gpu:
         return 0
-    is_sharded = work.strategy == "fsdp" or (work.zero_stage or 0) >= 2
+    is_sharded = work.is_fsdp or (work.zero_stage or 0) >= 2
     return work.trained * work.trained_bytes / (work.processes if is_sharded else 1)
 
 
@@ -266,7 +266,7 @@ def _buffers(work: Workload) -> float:
         return (work.processes > 1) * work.trained * work.trained_bytes
     ends = dimensions.head * (1 if dimensions.tied else 2)
     layer = (dimensions.parameters - ends) / dimensions.layers
-    if work.strategy == "fsdp":
+    if work.is_fsdp:
         # This layer, the next, and the embeddings; and one layer's gradients, whole and packed.
         return (2 * layer + ends) * size + (0 if work.lora else 2 * layer * size)
     if work.zero_stage == 3:
@@ -352,7 +352,7 @@ def host_bytes(work: Workload) -> float:
     models = 2 if work.cost.has_reference and not work.lora else 1
     # Only ZeRO-3 and four-bit weights go to the GPU tensor by tensor.
     loading = model if work.zero_stage == 3 or work.four_bit else ranks * models * model
-    saving = checkpoint_bytes(work) if work.strategy == "fsdp" else work.trained * 4
+    saving = checkpoint_bytes(work) if work.is_fsdp else work.trained * 4
     offloaded = work.offloads_optimizer * work.trained * (_optimizer_bytes(work) + 4 + 2)
     offloaded += work.offloads_weights * models * work.dimensions.parameters * work.weight_bytes
     return ranks * _PROCESS_BYTES + offloaded / work.nodes + max(loading, saving)

@@ -24,6 +24,7 @@ from weightline.ml.models.parts import (
     rank_multiple,
 )
 from weightline.ml.train.library_internals import whole_shape
+from weightline.recipe.compute import shards_weights
 
 _MODULE_LISTS = ("target_modules", "exclude_modules", "modules_to_save", "target_parameters")
 
@@ -154,7 +155,7 @@ def with_token_rows(
     paths = {module: path for path, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     frozen = [paths[table] for table in (embedding, head) if not _trains(lora, paths[table])]
-    if not strategy.startswith(("fsdp", "zero3")):
+    if not shards_weights(strategy):
         return {**lora, "trainable_token_indices": {path: list(rows) for path in frozen}}
     # PEFT can't put rows into a sharded table, so it gets a copy, of which the rest is masked.
     saved = [*(lora.get("modules_to_save") or []), *(path.rpartition(".")[2] for path in frozen)]

@@ -11,6 +11,7 @@ from weightline.ml.models.context_length import default_length
 from weightline.ml.models.dimensions import WIDTH_PER_LAYER
 from weightline.ml.models.loading import Loading
 from weightline.recipe.checkpoints import CheckpointPolicy
+from weightline.recipe.compute import FSDP_STRATEGIES
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.train import MUON
 from weightline.store.manifest import Record
@@ -20,7 +21,7 @@ _DEFAULT_BATCH_SIZE = 32
 _TOKENS_PER_PARAMETER = 20
 _TOKENS_PER_STEP = 524_288
 
-MUON_STRATEGIES = ("ddp", "fsdp")
+MUON_STRATEGIES = ("ddp", *FSDP_STRATEGIES)
 """ZeRO hands its optimizer flat pieces of the weights, and Muon needs whole matrices."""
 
 _FROM_RANDOM_WEIGHTS = {

@@ -8,6 +8,7 @@ from typing import Any
 
 from weightline.ml.models.dimensions import Dimensions, Linear
 from weightline.ml.models.parts import in_tower, is_named, rank_multiple
+from weightline.recipe.compute import is_fsdp, shards_weights
 from weightline.store.manifest import Record
 
 PLAIN_HEADS = frozenset({"gemma2", "gpt2", "llama", "mistral", "nanochat", "qwen2", "qwen3"})
@@ -85,8 +86,17 @@ class Workload:
         return self.strategy.endswith("-offload")
 
     @property
+    def is_fsdp(self) -> bool:
+        return is_fsdp(self.strategy)
+
+    @property
     def shards_weights(self) -> bool:
-        return self.strategy == "fsdp" or self.zero_stage == 3
+        return shards_weights(self.strategy)
+
+    @property
+    def shards(self) -> int:
+        """Among how many processes whatever the strategy shards is split."""
+        return self.processes_per_node if self.strategy == "hsdp" else self.processes
 
     @property
     def mixed_precision(self) -> bool:

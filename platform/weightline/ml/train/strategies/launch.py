@@ -18,6 +18,7 @@ from weightline.ml.train.library_internals import (
 )
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.strategies.deepspeed_ops import cache_compiled_ops
+from weightline.recipe.compute import is_fsdp
 
 CONFIG_FILE = "deepspeed.json"
 
@@ -32,7 +33,7 @@ def start_strategy(
         if params.loading.dtype == "bfloat16" and not params.arguments.get("fp16"):
             arguments["bf16"] = True  # DeepSpeed casts the model to its own precision.
         return arguments | {"deepspeed": copy.deepcopy(options.deepspeed)}
-    if options.strategy == "fsdp":
+    if is_fsdp(options.strategy):
         return arguments | _start_fsdp(work.rank_info)
     return arguments
 
@@ -52,7 +53,7 @@ class _StrategyCheck(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, strategy, work = self._trainer, self._strategy, self._work
         parameters = list(trainer.model.parameters())
-        if strategy == "fsdp":
+        if is_fsdp(strategy):
             applied = any(hasattr(parameter, "to_local") for parameter in parameters)
         elif strategy.startswith("zero"):
             stage = getattr(trainer.model_wrapped, "zero_optimization_stage", lambda: None)()
