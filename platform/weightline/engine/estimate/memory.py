@@ -1,9 +1,8 @@
-"""The memory of one training process at its peak, and what it needs beside its GPU."""
+"""The memory of one training process at its peak."""
 
 from dataclasses import replace
 
 from weightline.ml.train.workload import FOUR_BIT_BYTES, Workload, can_slice, tokens_per_slice
-from weightline.recipe.checkpoints import CheckpointPolicy
 from weightline.recipe.train import MUON
 
 # Tensors that an activation function keeps, where it is written as several operations.
@@ -21,11 +20,6 @@ _LIVE_PARAMETERS = 1e9
 _VLLM_SHARE = 0.3
 # Whatever weightline chooses or suggests leaves the rest for the estimate's own error.
 SAFE_SHARE = 0.9
-
-# Python, torch and CUDA's libraries, in each process.
-_PROCESS_BYTES = 2e9
-# The one that was resumed from, one that is being uploaded, and one that is being written.
-_CHECKPOINTS_ON_A_NODE = 3
 
 
 def _kept_by_layers(work: Workload) -> float:
@@ -180,7 +174,7 @@ def fitting_micro_batch(work: Workload, capacity: float) -> int:
     return next(fitting, 1)
 
 
-def _optimizer_bytes(work: Workload) -> float:
+def optimizer_bytes(work: Workload) -> float:
     """For each trained parameter. DeepSpeed also keeps a master copy, and all of it in 32 bits."""
     name, is_deepspeed = str(work.arguments.get("optim", "adamw")), work.zero_stage is not None
     size = 1 if "8bit" in name else 0.5 if "4bit" in name else work.trained_bytes
@@ -256,7 +250,7 @@ def _optimizer(work: Workload) -> float:
     if work.offloads_optimizer and work.on_gpu:
         return 0
     is_sharded = work.strategy not in ("ddp", "zero0")
-    return work.trained * _optimizer_bytes(work) / (work.processes if is_sharded else 1)
+    return work.trained * optimizer_bytes(work) / (work.processes if is_sharded else 1)
 
 
 def _buffers(work: Workload) -> float:
@@ -317,42 +311,3 @@ def _generation(work: Workload) -> float:
     gathers = work.shards_weights and given.get("ds3_gather_for_generation", True)
     whole_model = dimensions.parameters * work.compute_bytes if gathers else _cast_weights(work)
     return batch / work.processes * per_sequence + whole_model
-
-
-def checkpoint_bytes(work: Workload) -> float:
-    # FSDP, and ZeRO below stage 3, write the weights a second time in a format of their own.
-    copies = 1 if work.strategy == "ddp" or work.zero_stage == 3 else 2
-    return work.trained * (copies * work.trained_bytes + _optimizer_bytes(work))
-
-
-def checkpoints_kept(policy: CheckpointPolicy, steps: int | None) -> int:
-    """The most that are in the store at once: the newest arrives before the oldest goes."""
-    milestones = steps // policy.keep_every if steps and policy.keep_every else 0
-    kept = policy.keep_last + policy.keep_best + milestones + 1
-    if steps and policy.every_steps and not policy.every_minutes:
-        return min(kept, -(-steps // policy.every_steps) + milestones)
-    return kept
-
-
-def scratch_bytes(work: Workload, dataset_bytes: int) -> float:
-    """On the first node, which writes the most."""
-    model = work.dimensions.parameters * work.stored_bytes
-    saved = checkpoint_bytes(work)
-    if work.zero_stage:  # Each node holds only its own ranks' part of the optimizer.
-        saved -= work.trained * _optimizer_bytes(work) * (1 - 1 / work.nodes)
-    return model + dataset_bytes + _CHECKPOINTS_ON_A_NODE * saved
-
-
-def host_bytes(work: Workload) -> float:
-    """On the first node, at the fuller of two moments: loading the model, and saving it."""
-    ranks = work.processes_per_node
-    if not work.on_gpu:
-        return ranks * peak_memory(work)
-    model = work.dimensions.parameters * work.stored_bytes
-    models = 2 if work.cost.has_reference and not work.lora else 1
-    # Only ZeRO-3 and four-bit weights go to the GPU tensor by tensor.
-    loading = model if work.zero_stage == 3 or work.four_bit else ranks * models * model
-    saving = checkpoint_bytes(work) if work.is_fsdp else work.trained * 4
-    offloaded = work.offloads_optimizer * work.trained * (_optimizer_bytes(work) + 4 + 2)
-    offloaded += work.offloads_weights * models * work.dimensions.parameters * work.weight_bytes
-    return ranks * _PROCESS_BYTES + offloaded / work.nodes + max(loading, saving)

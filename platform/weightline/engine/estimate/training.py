@@ -16,14 +16,13 @@ from weightline.engine.estimate.duration import (
     own_pace,
     pace_by_flops,
 )
-from weightline.engine.estimate.memory import (
+from weightline.engine.estimate.host import (
     checkpoint_bytes,
     checkpoints_kept,
-    fitting_micro_batch,
     host_bytes,
-    memory_parts,
     scratch_bytes,
 )
+from weightline.engine.estimate.memory import fitting_micro_batch, memory_parts
 from weightline.engine.estimate.needs import (
     Estimate,
     depth_sets_the_steps,
