@@ -5,6 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from weightline.base.transferred import count_transferred
+
+_PIECE_BYTES = 2**18
+
 
 def fingerprint(value: Any) -> str:
     """A 128-bit name for a JSON value, whatever its key order and however its numbers are spelt."""
@@ -13,8 +17,12 @@ def fingerprint(value: Any) -> str:
 
 
 def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    digest, piece = hashlib.sha256(), memoryview(bytearray(_PIECE_BYTES))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(piece):
+            digest.update(piece[:size])
+            count_transferred(size)
+    return digest.hexdigest()
 
 
 def _canonical(value: Any) -> Any:

@@ -51,10 +51,9 @@ def execute(
     if stage.provides != stage.name:
         out.details[PROVIDES] = stage.provides
     prefix = f"{artifact_prefix(task.stage, task.key)}/{task.token}"
-    with report.busy():
-        files = [] if rank_info.rank else out.upload(store, prefix)
+    files = [] if rank_info.rank else out.upload(store, prefix)
     if recovery and rank_info.local_rank == 0:
-        recovery.wait_for_uploads(report)
+        recovery.wait_for_uploads()
     if rank_info.rank:
         return None
 

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from weightline import __version__
 from weightline.base.errors import StoreUnavailable, WeightlineError
+from weightline.base.transferred import transferred_bytes
 from weightline.store.manifest import Record
 
 STORE_UNREACHABLE = "the worker can't reach the store: "
@@ -27,7 +28,8 @@ Kind = Literal[
     "metrics",  # step, values.
     "completions",  # What a model wrote while it trained: step, samples.
     "checkpoint",  # One is complete in the store: step.
-    "uploading",  # The ranks have ended, and the agent is still storing their checkpoints.
+    "moving",  # A node has saved, loaded, uploaded or downloaded more.
+    "uploading",  # The same, from a job of release 0.1.0.
     "note",  # text, level.
     "stopped",  # A rank saved and stopped, as asked.
     "error",  # cause, message.
@@ -103,7 +105,7 @@ class Reporter:
         self._write, self._node, self._rank = write, node, rank
         self._last_progress = float("-inf")
         self._advances = 0
-        self._transfers: set[object] = set()
+        self._silent_work: set[object] = set()
         self.waiting = False
         """For its peers, so a stall is not its fault."""
         self.seconds: dict[str, float] = {}
@@ -126,16 +128,21 @@ class Reporter:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """For a long transfer, which has time-outs of its own and so is no stall."""
-        self._transfers.add(transfer := object())
+        """For work that shows no progress, such as compiling. However long, it is no stall.
+
+        Not for a save, a load or a transfer. Their bytes are counted, so that one which has stopped
+        is found.
+        """
+        self._silent_work.add(work := object())
         try:
             yield
         finally:
-            self._transfers.remove(transfer)
+            self._silent_work.remove(work)
 
     def heartbeat(self, **data: Any) -> None:
-        state = {"advances": self._advances, "busy": bool(self._transfers), "waiting": self.waiting}
-        self.emit("heartbeat", **state, **self.seconds, **data)
+        counts = {"advances": self._advances, "transferred": transferred_bytes()}
+        state = {"busy": bool(self._silent_work), "waiting": self.waiting}
+        self.emit("heartbeat", **counts, **state, **self.seconds, **data)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         self.emit("metrics", step=step, values=dict(values))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
-from weightline.job.events import Reporter
 from weightline.job.task import Attempt
 from weightline.store.cache import FileCache
 from weightline.store.checkpoints import Checkpoint, Checkpoints, Save
@@ -140,19 +139,17 @@ class Recovery:
         """Their notes, oldest first."""
         return sorted(self._node.outbox.glob("*.json"))
 
-    def wait_for_uploads(self, report: Reporter) -> None:
+    def wait_for_uploads(self) -> None:
         """Call it once on each node, before there is a result. Node 0 also waits for the others.
 
         A task with a result is never run again. So a pinned step that was still on a node's disk
         when that node was lost would be gone for good.
         """
-        with report.busy():
-            while self.waiting_uploads():
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+        while self.waiting_uploads():
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
         if self.node:
             self.rendezvous.post(f"uploaded/{self.node}", Record())
             return
-        # Not as busy: a node that uploads says so itself, and one that hangs is a stall.
         for node in range(1, self.layout.nodes):
             while self.rendezvous.read(f"uploaded/{node}", Record) is None:
                 time.sleep(_SECONDS_BETWEEN_ASKING)

@@ -15,6 +15,7 @@ _OWN_IMPORT_FAILED = re.compile(r"(ModuleNotFound|Import)Error: .*'weightline[.'
 _NO_PYTHON = re.compile(r"python[\d.]*: (not found|command not found|No such file or directory)")
 
 _OUTPUT_LINES = 15
+_SIGNS_OF_PROGRESS = ("started", "serving", "checkpoint", "moving", "uploading", "exited")
 
 
 class AttemptProgress:
@@ -36,11 +37,13 @@ class AttemptProgress:
         self.last_time = max(event.time, self.last_time)
         match event.kind:
             case "heartbeat":
-                before = self.heartbeats.get(event.rank or 0)
+                last = self.heartbeats.get(event.rank or 0)
                 self.heartbeats[event.rank or 0] = event
-                advanced = event.data["advances"] > (before.data["advances"] if before else 0)
+                before = last.data if last else {}
+                advanced = event.data["advances"] > before.get("advances", 0)
+                has_transferred = event.data.get("transferred", 0) != before.get("transferred", 0)
                 self.under_way |= advanced
-                return advanced or event.data["busy"]
+                return advanced or has_transferred or event.data["busy"]
             case "started":
                 self.hosts[event.node] = event.data["host"]
             case "serving":
@@ -51,7 +54,7 @@ class AttemptProgress:
                 self.errors.append(event)
             case "exited":
                 self.exits.append(event)
-        return event.kind in ("started", "serving", "checkpoint", "uploading", "exited")
+        return event.kind in _SIGNS_OF_PROGRESS
 
     @property
     def first_error(self) -> Event | None:

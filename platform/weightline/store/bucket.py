@@ -14,7 +14,7 @@ from weightline.store import bucket_faults
 from weightline.store.bucket_faults import s3_code, status_of
 from weightline.store.disk import is_full_disk
 from weightline.store.filesystems import describe, open_filesystem
-from weightline.store.transfers import S3Transfer, upload_to_gcs
+from weightline.store.transfers import S3Transfer, download_from_gcs, upload_to_gcs
 
 PROTOCOLS = ("s3", "gs", "gcs")
 
@@ -90,7 +90,7 @@ class Bucket:
     def download(self, path: str, target: Path) -> str | None:
         if self._protocol == "s3":
             return S3Transfer(self._fs, path).download(target)
-        self._fs.get_file(path, str(target))
+        download_from_gcs(self._fs, path, target)
         return None
 
     def children(self, prefix: str) -> list[str]:

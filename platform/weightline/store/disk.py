@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from weightline.base.errors import StoreError
+from weightline.base.transferred import count_transferred
 
+_PIECE_BYTES = 2**20
+_BYTES_AT_ONCE = 256 * 2**20
 _LEAST_FREE_BYTES = 2**20
 _SQLITE_FAULTS = (
     sqlite3.SQLITE_FULL,
@@ -51,10 +54,10 @@ class Disk:
         return True
 
     def upload(self, source: Path, path: str) -> None:
-        _place(Path(path), lambda file: shutil.copyfile(source, file), os.replace)
+        _place(Path(path), lambda file: _copy(source, file, syncs=True), os.replace)
 
     def download(self, path: str, target: Path) -> None:
-        shutil.copyfile(path, target)
+        _copy(Path(path), target, syncs=False)
 
     def children(self, prefix: str) -> list[str]:
         return [path.name for path in Path(prefix).iterdir() if path.suffix != ".partial"]
@@ -92,6 +95,21 @@ class Disk:
             )
         reason = getattr(error, "strerror", None) or error
         return StoreError(f"{failure}: {reason}. Check the folder and its permissions.")
+
+
+def _copy(source: Path, target: Path, syncs: bool) -> None:
+    """A large file goes in pieces, so that a slow disk shows progress and a hung one does not."""
+    if (size := source.stat().st_size) <= _BYTES_AT_ONCE:
+        shutil.copyfile(source, target)
+        count_transferred(size)
+        return
+    with source.open("rb") as reader, target.open("wb") as writer:
+        while piece := reader.read(_PIECE_BYTES):
+            writer.write(piece)
+            count_transferred(len(piece))
+            # Or the system would take gigabytes at once, and the last sync would show nothing.
+            if syncs and writer.tell() % _BYTES_AT_ONCE == 0:
+                os.fsync(writer.fileno())
 
 
 def _place(

@@ -12,11 +12,12 @@ import itertools
 import math
 import mimetypes
 from collections import deque
-from collections.abc import Coroutine, Generator, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
+from weightline.base.transferred import count_transferred
 from weightline.store.bucket_faults import s3_code
 
 PART_BYTES = 16 * 2**20
@@ -88,7 +89,9 @@ class S3Transfer:
         return await _body(await self._request("get_object", Range=_range_from(start)))
 
     async def _request(self, method: str, **arguments: Any) -> dict[str, Any]:
-        return await self._fs._call_s3(method, **self._object, **arguments)
+        answer: dict[str, Any] = await self._fs._call_s3(method, **self._object, **arguments)
+        count_transferred(len(arguments.get("Body", b"")))
+        return answer
 
     def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
         (answer,) = self._in_order([self._request(method, **arguments)])
@@ -126,18 +129,36 @@ def upload_to_gcs(fs: Any, source: Path, path: str, seconds_per_part: float) -> 
     import asyncio
 
     from fsspec.asyn import sync
-    from fsspec.callbacks import Callback
 
     async def put() -> None:
         async with asyncio.timeout(seconds_per_part) as deadline:
 
-            def postpone(*_: object, **__: object) -> None:
+            def postpone() -> None:
                 with contextlib.suppress(RuntimeError):  # A part can outlive a failed upload.
                     deadline.reschedule(fs.loop.time() + seconds_per_part)
 
-            await fs._put_file(str(source), path, callback=Callback(hooks={"": postpone}))
+            await fs._put_file(str(source), path, callback=_counting(postpone))
 
     sync(fs.loop, put)
+
+
+def download_from_gcs(fs: Any, path: str, target: Path) -> None:
+    fs.get_file(path, str(target), callback=_counting(lambda: None))
+
+
+def _counting(on_progress: Callable[[], None]) -> Any:
+    """A callback for fsspec, which tells its hooks the total so far."""
+    from fsspec.callbacks import Callback
+
+    counted = 0
+
+    def count(size: int | None, total: int, **_: object) -> None:
+        nonlocal counted
+        count_transferred(max(0, total - counted))
+        counted = total
+        on_progress()
+
+    return Callback(hooks={"": count})
 
 
 def _range_from(start: int) -> str:
@@ -146,7 +167,11 @@ def _range_from(start: int) -> str:
 
 async def _body(answer: dict[str, Any]) -> list[bytes]:
     """In pieces, since joining them would only be one more copy."""
+    pieces = []
     try:
-        return [piece async for piece in answer["Body"].iter_chunks(2**20)]
+        async for piece in answer["Body"].iter_chunks(2**20):
+            pieces.append(piece)
+            count_transferred(len(piece))
+        return pieces
     finally:
         answer["Body"].close()

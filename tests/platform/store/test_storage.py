@@ -120,3 +120,22 @@ def test_a_url_that_is_no_store_is_refused(url):
         Storage(url)
 
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_transfer_is_counted_piece_by_piece(store, tmp_path, monkeypatch):
+    """Counted only at its end, a large file would look like a stall until then."""
+    counts, size = [], 12 * 2**20
+    for module in ("disk", "transfers"):
+        monkeypatch.setattr(f"weightline.store.{module}.count_transferred", counts.append)
+    monkeypatch.setattr("weightline.store.disk._BYTES_AT_ONCE", 4 * 2**20)
+    monkeypatch.setattr("weightline.store.transfers.PART_BYTES", 5 * 2**20)
+    (tmp_path / "file").write_bytes(data := bytes(range(251)) * (size // 251))
+
+    store.storage.upload(tmp_path / "file", "file")
+    sent = list(counts)
+    counts.clear()
+    store.storage.download("file", tmp_path / "copy")
+
+    assert bool((tmp_path / "copy").read_bytes() == data)
+    assert sum(sent) == sum(counts) == len(data) > max(counts)
+    assert max(sent) < len(data) or store.storage.url.startswith("gs")  # Its parts are 50 MB.

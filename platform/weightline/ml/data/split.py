@@ -107,9 +107,9 @@ class Part:
         return self.start > 0 and is_text(self.file) and not self.index
 
     def fetch(self, work: BuildContext) -> None:
-        """Ahead of reading, since a huge file may take longer to arrive than a stall may last."""
+        """Ahead of reading, so that only a few huge files travel at once."""
         if self.file.size >= _SLOW_TO_FETCH:
-            with work.report.busy(), _FETCHING:
+            with _FETCHING:
                 work.inputs["corpus"].fetch(self.file.path)
 
     def documents(self, corpus: Artifact) -> Iterator[Iterable[str]]:

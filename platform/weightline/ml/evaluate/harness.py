@@ -54,8 +54,7 @@ def score_with_harness(
     from lm_eval.evaluator import evaluate
 
     with contextlib.chdir(folder) if folder else contextlib.nullcontext():
-        with report.busy():  # It may download its data.
-            loaded = _manager(folder.rglob("*") if folder else []).load([name])
+        loaded = _manager(folder.rglob("*") if folder else []).load([name])
         for each in loaded["tasks"].values():
             own = each.get_config("num_fewshot") or 0
             each.set_config(key="num_fewshot", value=own if task.shots is None else task.shots)

@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 1024
 def open_rows(work: BuildContext, split: Literal["train", "validation"]) -> Dataset:
     """Parquet can't be read at random, so one of a node's ranks unpacks it for all of them."""
     unpacked = work.scratch / f"{split}.arrow"
-    with work.report.busy(), FileLock(unpacked.with_suffix(".lock")):
+    with FileLock(unpacked.with_suffix(".lock")):
         if not unpacked.exists():
             _unpack(work, split, partial := unpacked.with_suffix(".partial"))
             partial.rename(unpacked)

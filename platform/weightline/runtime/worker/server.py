@@ -40,8 +40,8 @@ class ServerProcess:
         self._folders: dict[str, str] | None = None
         self._fetch_error: Exception | None = None
         self._healthy_at: float | None = None
-        self._reported_at = float("-inf")
         self._ended = threading.Event()
+        report.emit("serving", name=server.name, state="fetching")
         threading.Thread(target=self._fetch_then_probe, daemon=True).start()
 
     def is_ready(self) -> bool:
@@ -51,10 +51,6 @@ class ServerProcess:
             cause: Cause = "failed" if isinstance(self._fetch_error, WeightlineError) else "crashed"
             raise ServerFault(cause, f"the {name} server's files did not come: {self._fetch_error}")
         if self._folders is None:
-            # A transfer has time-outs of its own, and so is no stall.
-            if time.monotonic() - self._reported_at > self._node.task.report_seconds:
-                self._reported_at = time.monotonic()
-                self._report.emit("serving", name=name, state="fetching")
             return False
         self._child = self._child or self._start(self._folders)
         if (code := self._child.poll()) is not None:

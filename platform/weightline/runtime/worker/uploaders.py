@@ -18,6 +18,7 @@ from weightline.base.secrets import known_secrets, redact
 from weightline.job.events import Event, Reporter
 from weightline.job.node import Node
 from weightline.job.task import Attempt, Cause, Stop
+from weightline.runtime.worker.movement import Movement, working_processes
 from weightline.store.checkpoints import Save
 from weightline.store.manifest import StoredFile
 
@@ -86,9 +87,14 @@ class EventUploader:
                 self._attempt.record_leaving(self._node.index)
 
     def _run(self) -> None:
-        began = time.monotonic()
+        began, node = time.monotonic(), self._node
+        movement = Movement(
+            lambda: working_processes(node.folder), node.output, node.task.report_seconds
+        )
         while not self._closing:
             self._wake.clear()
+            if movement.has_moved():
+                self.report.emit("moving")
             with contextlib.suppress(StoreError):
                 # So that compute.max_cost holds with no supervisor too.
                 affordable, held = self._node.task.affordable_seconds, time.monotonic() - began
@@ -142,9 +148,7 @@ class CheckpointUploader:
 
     def finish(self) -> None:
         self._closing.set()
-        while self._thread.is_alive():
-            self._report.emit("uploading")
-            self._thread.join(1)
+        self._thread.join()
 
     def _run(self) -> None:
         try:

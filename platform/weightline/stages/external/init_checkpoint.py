@@ -80,11 +80,10 @@ class CommandInit(OneShot):
         start = work.inputs.get("parent") or work.inputs.get(ROLE)
         if start and params.step:
             start = start.beside(list(map(StoredFile.model_validate, work.options["checkpoint"])))
-        with work.report.busy():
-            if start:
-                given = start.folder()
-            elif params.pretrained:
-                given = fetch_pretrained(params.pretrained, work, "model")
+        if start:
+            given = start.folder()
+        elif params.pretrained:
+            given = fetch_pretrained(params.pretrained, work, "model")
         if params.step:
             adapter.restore(Run({"output": str(given)}), params.step)
         if params.command:

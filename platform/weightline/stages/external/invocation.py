@@ -41,18 +41,17 @@ def places_of(params: CommandParams, work: BuildContext, output: Path) -> dict[s
     cache = work.cache_folder / "ops" / "commands" / fingerprint(work.options["recipe"])[:16]
     for folder in (cache, output):
         folder.mkdir(parents=True, exist_ok=True)
-    with work.report.busy():
-        programs = params.programs or []
-        source = unpack_source(work.inputs.get(SOURCE), programs, work.scratch / SOURCE)
-        folders = {role: work.inputs[role].folder() for role in {*ROLES.values()} & {*work.inputs}}
-        places = {name: folders[role] for name, role in ROLES.items() if role in folders}
-        for name, single in (params.inputs or {}).items():
-            folders[input_role(name)] = work.inputs[input_role(name)].folder()
-            places[name] = folders[input_role(name)] / single
-        for role, folder in folders.items():
-            size = sum(file.size for file in work.inputs[role].files.values())
-            if params.command and (role in _MODELS or size <= _MOST_DATA_COPIED):
-                copy_links(folder)
+    programs = params.programs or []
+    source = unpack_source(work.inputs.get(SOURCE), programs, work.scratch / SOURCE)
+    folders = {role: work.inputs[role].folder() for role in {*ROLES.values()} & {*work.inputs}}
+    places = {name: folders[role] for name, role in ROLES.items() if role in folders}
+    for name, single in (params.inputs or {}).items():
+        folders[input_role(name)] = work.inputs[input_role(name)].folder()
+        places[name] = folders[input_role(name)] / single
+    for role, folder in folders.items():
+        size = sum(file.size for file in work.inputs[role].files.values())
+        if params.command and (role in _MODELS or size <= _MOST_DATA_COPIED):
+            copy_links(folder)
     roles = {name: input_role(name) for name in params.inputs or {}} | {SOURCE: SOURCE}
     work.out.details["read"] = {
         name: _summary(list(work.inputs[role].files.values()))

@@ -35,10 +35,9 @@ def restore(
 ) -> Run:
     """Raises DamagedFile before it writes anything."""
     fetched = work.scratch / "resume"
-    with work.report.busy():
-        recovery.fetch(checkpoint, fetched, lambda _: True)
-        # A copy: these are links into the store, and a trainer may write over its checkpoint.
-        shutil.copytree(fetched, run.output, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    recovery.fetch(checkpoint, fetched, lambda _: True)
+    # A copy: these are links into the store, and a trainer may write over its checkpoint.
+    shutil.copytree(fetched, run.output, copy_function=shutil.copyfile, dirs_exist_ok=True)
     shutil.rmtree(fetched)
     run = replace(run, resume_step=checkpoint.step)
     adapter.restore(run, checkpoint.step)

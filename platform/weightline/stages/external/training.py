@@ -67,8 +67,7 @@ class Training:
 
     def run(self) -> Metrics:
         run, resumed = self._prepare()
-        with self._report.busy():
-            self._adapter.prepare(run)
+        self._adapter.prepare(run)
         self._recovery.save_before_stopping()
         self._began = time.monotonic()
         # With no adapter, silence says nothing of a stall.
@@ -93,8 +92,7 @@ class Training:
             raise failure
         # One that was asked to stop may have died of it, halfway through its last files.
         self._is_whole = processes.succeeded
-        with self._report.busy():
-            follow_folder_links(run.output, stored_places(run.places))
+        follow_folder_links(run.output, stored_places(run.places))
         if not self._leads:
             self._answer(saves, progress)
             return {}
@@ -145,10 +143,9 @@ class Training:
         is_whole = is_finished and self._is_whole and is_told
         output = self._work.out.folder
         left = [path for path in output.rglob("*") if is_whole and path.is_file()]
-        with self._report.busy():
-            files = in_parallel(
-                lambda path: self._work.shared.add(path, path.relative_to(output).as_posix()), left
-            )
+        files = in_parallel(
+            lambda path: self._work.shared.add(path, path.relative_to(output).as_posix()), left
+        )
         self._tell(
             End(is_finished=bool(is_whole), files=files, totals=progress.totals(progress.step))
         )
@@ -189,8 +186,7 @@ class Training:
         for node, other in enumerate(others, 1):
             for file in other.files:
                 if file.path not in taken and (own := out.folder / file.path).is_file():
-                    with self._report.busy():
-                        taken[file.path] = file_sha256(own)
+                    taken[file.path] = file_sha256(own)
                 if file.path not in taken:
                     taken[file.path] = file.sha256
                     out.link(file)

@@ -46,8 +46,7 @@ def fetch_checkpoint(work: BuildContext, peers: Peers, folder: Path) -> Checkpoi
         damaged = False
         try:
             if rank_info.local_rank == 0:
-                with work.report.busy():
-                    recovery.fetch(checkpoint, folder, lambda file: needed_to_resume(file, ranks))
+                recovery.fetch(checkpoint, folder, lambda file: needed_to_resume(file, ranks))
                 stand_in_for_other_shards(checkpoint, folder, ranks)
         except DamagedFile as error:
             work.report.warn(f"Skipping the checkpoint of step {checkpoint.step}: {error}")
