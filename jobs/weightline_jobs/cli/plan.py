@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import sys
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from weightline.engine.partitions import label
 from weightline.engine.plan import Decision, make_plan
 from weightline.engine.project import NO_OVERRIDES
 from weightline.engine.resolver import Resolver
+from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.gpus import GPUS
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import format_money
@@ -24,6 +26,8 @@ from weightline.tracking.connection import without_credentials
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import count_of, print_json, print_table, printable, say
 from weightline_jobs.cli.running import skipped_json
+
+_REASON_WIDTH = 84
 
 Plans = dict[str, tuple[list[Decision], Estimate]]
 
@@ -146,7 +150,8 @@ def print_size(needs: Estimate) -> None:
 def print_needs(needs: Estimate, recipe: Recipe) -> None:
     if needs.cluster is None:
         return
-    rows = [*_data(recipe), ("machines", _machines(needs)), *_memory(needs, recipe)]
+    rows = [*_data(recipe), ("machines", _machines(needs)), *_strategy(needs, recipe)]
+    rows += _memory(needs, recipe)
     rows += [("time", _time(needs)), *_cost(needs, recipe), *_beside(needs)]
     print()
     print_table(rows)
@@ -169,6 +174,16 @@ def _machines(needs: Estimate) -> str:
     if needs.micro_batch_size:
         text += f", micro-batch {needs.micro_batch_size}, accumulation {needs.accumulation_steps}"
     return text
+
+
+def _strategy(needs: Estimate, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    if needs.strategy is None:
+        if recipe.compute.strategy == AUTO_STRATEGY and not recipe.train.command:
+            yield "strategy", "auto, which chooses once the model is built"
+        return
+    text = needs.strategy + " with activation checkpointing" * bool(needs.activation_checkpointing)
+    yield "strategy", text + ", chosen by auto" * bool(needs.auto_reason)
+    yield from (("", line) for line in textwrap.wrap(needs.auto_reason or "", _REASON_WIDTH))
 
 
 def _memory(needs: Estimate, recipe: Recipe) -> Iterator[tuple[str, str]]:

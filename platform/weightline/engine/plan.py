@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
-from weightline.engine.estimate.training import with_fitting_micro_batch
+from weightline.engine.estimate.training import with_options_that_fit
 from weightline.engine.partitions import label
 from weightline.engine.placement import Placement
 from weightline.engine.resolver import ResolvedStage, Resolver
@@ -127,7 +127,7 @@ class Decision:
             return task
         task = self.back_end.fit(recipe, self.placement.assign(task))
         if self.stage.trains:
-            return with_fitting_micro_batch(task, resolver, recipe, self.placement)
+            return with_options_that_fit(task, resolver, recipe, self.placement)
         return task
 
 

@@ -159,8 +159,13 @@ class BackEnd(ABC, Generic[P]):
         """Refuse a task that could not go on from earlier attempts. Called before each job."""
 
     def with_less_memory(self, task: Task) -> Task | None:
-        """The same work for another try after memory ran out, if there is a way."""
+        """The same work with a smaller micro-batch, if there is one."""
         return None
+
+    def ways_to_save_memory(self, task: Task) -> Iterator[tuple[str, Task]]:
+        """For another try after memory ran out, the mildest first. The words say what differs."""
+        if smaller := self.with_less_memory(task):
+            yield "a smaller micro-batch", smaller
 
     def attempt_metrics(self, result: Result, outcomes: Sequence[Outcome]) -> Metrics:
         """Metrics that only the supervisor can know, because they span attempts."""

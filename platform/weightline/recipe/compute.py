@@ -28,8 +28,9 @@ class Vllm(Section):
     """The Python that has vLLM, for the server. Default: the one that runs weightline there."""
 
 
+AUTO_STRATEGY = "auto"
 FSDP_STRATEGIES = ("fsdp", "hsdp")
-STRATEGIES = ("ddp", *FSDP_STRATEGIES, "zero1", "zero2", "zero3", "zero3-offload")
+STRATEGIES = (AUTO_STRATEGY, "ddp", *FSDP_STRATEGIES, "zero1", "zero2", "zero3", "zero3-offload")
 MAX_NODES = 10_000
 MAX_PER_NODE = 1024
 
@@ -94,7 +95,7 @@ class Compute(JobSettings):
     strategy: Annotated[str, AfterValidator(_strategy_or_file)] = Field(
         "ddp", examples=list(STRATEGIES)
     )
-    """How the model and its optimizer are spread over the processes, or a DeepSpeed JSON file."""
+    """How the model is spread over the processes: auto, a name, or a DeepSpeed JSON file."""
     micro_batch_size: Annotated[
         PositiveInt | None,
         BeforeValidator(_auto_is_unset, json_schema_input_type=PositiveInt | Literal["auto"]),

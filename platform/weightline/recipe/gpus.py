@@ -37,6 +37,11 @@ class Gpu:
     def has_bf16(self) -> bool:
         return self.fp32_tflops is None
 
+    @property
+    def has_fast_links(self) -> bool:
+        """Whether all of a node's GPUs usually talk over NVLink or its like, and not over PCIe."""
+        return self.name in _WITH_FAST_LINKS
+
 
 # The first of a family is what its bare name means.
 GPUS = (
@@ -64,6 +69,10 @@ GPUS = (
     Gpu("V100-32GB", 32 * _HBM, 125, fp32_tflops=15.7),
     Gpu("T4", 16 * _GDDR_WITH_ECC, 65, fp32_tflops=8.1),
     Gpu("MI300X", 192 * _HBM, 1300),
+)
+
+_WITH_FAST_LINKS = frozenset(
+    {"B200", "H200", "H100", "H20", "A100-80GB", "A100-40GB", "V100-16GB", "V100-32GB", "MI300X"}
 )
 
 _MAKERS_WORDS = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|mega|sxm\d?|hbm\d?e?")

@@ -55,8 +55,8 @@ class Policy(Protocol):
     def check_resume(self, task: Task, store: Store) -> None:
         """Refuse a task that could not go on from earlier attempts. Called before each job."""
 
-    def with_less_memory(self, task: Task) -> Task | None:
-        """The same work for another try after memory ran out, if there is a way."""
+    def ways_to_save_memory(self, task: Task) -> Iterator[tuple[str, Task]]:
+        """For another try after memory ran out, the mildest first. The words say what differs."""
 
     def attempt_metrics(self, result: Result, outcomes: Sequence[Outcome]) -> Metrics:
         """Metrics that span attempts, for the manifest."""
@@ -128,7 +128,7 @@ class Supervisor:
         self.fresh = False
 
         retries = _Retries(
-            self.compute.retries, self.policy, watch.attempt.number if watch else None
+            self.compute.retries, self._with_less_memory, watch.attempt.number if watch else None
         )
         while True:
             watch = watch or self._start(retries)
@@ -145,6 +145,13 @@ class Supervisor:
             if attempt.task.asked_for == self.task.asked_for:
                 self._amend(options=retry[0].options)
             self.observer.warn(f"Attempt {attempt.number} ended: {outcome.message} {retry[1]}")
+
+    def _with_less_memory(self, ended: Task) -> tuple[Task, str] | None:
+        for words, task in self.policy.ways_to_save_memory(ended):
+            with contextlib.suppress(InputError):  # That way would lose the checkpoints.
+                self.policy.check_resume(task, self.store)
+                return task, f"Trying again with {words}."
+        return None
 
     def _see_through(self, watch: Watch, lease: Lease) -> Outcome:
         affordable = self._affordable_seconds(watch.attempt.task)
@@ -265,9 +272,14 @@ class Supervisor:
 class _Retries:
     """Which endings earn another attempt. `attached_to` is the number of an earlier run's job."""
 
-    def __init__(self, allowed: int, policy: Policy, attached_to: int | None) -> None:
+    def __init__(
+        self,
+        allowed: int,
+        with_less_memory: Callable[[Task], tuple[Task, str] | None],
+        attached_to: int | None,
+    ) -> None:
         self._allowed, self._used = allowed, 0
-        self._policy, self._attached_to = policy, attached_to
+        self._with_less_memory, self._attached_to = with_less_memory, attached_to
         self._faults: collections.Counter[str] = collections.Counter()
 
     @property
@@ -277,8 +289,7 @@ class _Retries:
     def after(self, ended: Task, outcome: Outcome) -> tuple[Task, str] | None:
         """The next task's options, as a task, and a sentence that says so. None gives up."""
         if outcome.cause == "out_of_memory":
-            smaller = self._policy.with_less_memory(ended)
-            return (smaller, "Trying again with a smaller micro-batch.") if smaller else None
+            return self._with_less_memory(ended)
         if ended.attempt == self._attached_to and lost_its_modules(outcome):
             return ended, "Another version of weightline started it. Restarting with this one."
         if outcome.cause == "requeued":

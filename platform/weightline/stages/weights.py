@@ -26,11 +26,11 @@ from weightline.ml.train.settings import (
     is_by_depth,
     is_option,
     keyed_options,
-    largest_divisor,
     optimizer_of,
     trainer_settings,
 )
 from weightline.ml.train.strategies.choice import Strategy, check_layout_can_resume, file_settings
+from weightline.ml.train.strategies.less_memory import ways_to_save_memory
 from weightline.ml.train.token_rows import rows_to_train
 from weightline.recipe.compute import STRATEGIES, shards_weights
 from weightline.recipe.recipe import Recipe
@@ -182,6 +182,7 @@ class Weights(Stage[TrainingParams]):
             strategy=strategy.name,
             deepspeed=strategy.deepspeed_config(),
             micro_batch_size=strategy.micro_batch_size(batch, length, task.layout.world_size),
+            auto=strategy.auto_bounds(task.layout),
             place=recipe.place("train"),
             eval_steps=recipe.train.eval_steps,
             checkpoints=recipe.checkpoints,
@@ -197,12 +198,9 @@ class Weights(Stage[TrainingParams]):
     def check_resume(self, task: Task, store: Store) -> None:
         check_layout_can_resume(task, store)
 
-    def with_less_memory(self, task: Task) -> Task | None:
-        if not (half := task.options["micro_batch_size"] // 2):
-            return None
-        share = task.params["global_batch_size"] // task.layout.world_size
-        options = task.options | {"micro_batch_size": largest_divisor(share, half)}
-        return task.model_copy(update={"options": options})
+    def ways_to_save_memory(self, task: Task) -> Iterator[tuple[str, Task]]:
+        for words, changes in ways_to_save_memory(task):
+            yield words, task.model_copy(update={"options": task.options | changes})
 
     def attempt_metrics(self, result: Result, outcomes: Sequence[Outcome]) -> Metrics:
         timelines = [outcome.timeline for outcome in outcomes]

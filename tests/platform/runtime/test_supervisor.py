@@ -85,8 +85,8 @@ def store(tmp_path):
     return Store(str(tmp_path / "store"))
 
 
-def supervise(cluster, fresh=False, **compute):
-    task, limits = TASK, Compute(**compute)
+def supervise(cluster, fresh=False, task=TASK, **compute):
+    limits = Compute(**compute)
     return Supervisor(
         cluster.store, task, limits, lambda _: cluster, POLICY, Observer(), fresh
     ).run()[0]
@@ -162,6 +162,36 @@ def test_a_halved_micro_batch_stays_halved_in_the_next_run(store):
     supervise(Scripted(store, finishes))
 
     assert [each.task.options["micro_batch_size"] for each in attempts(store, "k")] == [8, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("written", "saved", "tried"),
+    [
+        ({}, False, "ddp 2, ddp 1, ddp 1 recomputing, fsdp 1 recomputing"),
+        ({}, True, "ddp 2, ddp 1, ddp 1 recomputing"),
+        ({"activation_checkpointing": False}, False, "ddp 2, ddp 1, fsdp 1"),
+        ({"micro_batch_size": 2}, True, "ddp 2, ddp 2 recomputing, ddp 1 recomputing"),
+    ],
+)
+def test_auto_steps_down_as_far_as_the_recipe_and_the_checkpoints_allow(
+    store, monkeypatch, written, saved, tried
+):
+    def check_resume(task, _):
+        if saved and task.options["strategy"] != "ddp":
+            raise InputError("cannot resume")
+
+    monkeypatch.setattr(POLICY, "check_resume", check_resume)
+    auto = {"strategies": ["ddp", "fsdp"], **written}
+    options = {"micro_batch_size": 2, "strategy": "ddp", "arguments": {}, "auto": auto}
+    cluster = Scripted(store, *[runs_out_of_memory] * 5)
+
+    with pytest.raises(StageFailed, match="out of memory"):
+        supervise(cluster, task=TASK.model_copy(update={"options": options}))
+
+    assert tried == ", ".join(
+        f"{each['strategy']} {each['micro_batch_size']}" + " recomputing" * bool(each["arguments"])
+        for each in (attempt.task.options for attempt in attempts(store, "k"))
+    )
 
 
 def a_rank_imports_what_has_moved(attempt):

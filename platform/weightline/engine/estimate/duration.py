@@ -11,6 +11,7 @@ from weightline.base.units import format_count
 from weightline.job.task import Layout, last_attempt
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.objectives import OBJECTIVES
+from weightline.ml.train.flops import flops_per_token
 from weightline.ml.train.workload import RanAs, Workload
 from weightline.recipe.gpus import Gpu, find_gpu
 from weightline.runtime.spending import billed_units
@@ -221,4 +222,6 @@ def outside_pace(
 
 
 def _flops_per_token(work: Workload, mean_length: float) -> float:
-    return replace(work, length=round(mean_length / work.cost.sequences_per_row)).flops_per_token
+    """Of a row's tokens. Those that begin each of its sequences count once, but are read anew."""
+    read = 1 + work.repeated_share
+    return read * flops_per_token(work, read * mean_length / work.cost.sequences_per_row)

@@ -153,17 +153,25 @@ def peak_memory(work: Workload, capacity: float | None = None) -> float:
 
 def tensor_parts(work: Workload) -> Parts:
     """The tensors that exist at the fullest moment of a step."""
-    held = {
-        "weights": _weights(work),
-        "reference": _frozen_model(work) * (work.cost.has_reference and not work.lora),
-        "optimizer": _optimizer(work),
-    }
     buffers = _buffers(work) + _table_with_rows(work)
     moments = [each | {"buffers": each.get("buffers", 0) + buffers} for each in _passes(work)]
     update = _update_scratch(work) + (0 if work.shards_weights else buffers)
     moments.append({"gradients": _gradients(work), "buffers": update})
-    parts = held | max(moments, key=lambda moment: sum(moment.values()))
+    parts = _held(work) | max(moments, key=lambda moment: sum(moment.values()))
     return {name: size for name, size in parts.items() if size}
+
+
+def state_bytes(work: Workload) -> float:
+    """What a process holds whatever the batch is."""
+    return sum(_held(work).values()) + _gradients(work)
+
+
+def _held(work: Workload) -> Parts:
+    return {
+        "weights": _weights(work),
+        "reference": _frozen_model(work) * (work.cost.has_reference and not work.lora),
+        "optimizer": _optimizer(work),
+    }
 
 
 def fitting_micro_batch(work: Workload, capacity: float) -> int:
@@ -236,21 +244,21 @@ def _frozen_model(work: Workload) -> float:
 def _share_of_weights(work: Workload, total: float) -> float:
     if work.offloads_weights and work.on_gpu:
         return 0
-    return total / (work.processes if work.shards_weights else 1)
+    return total / (work.shards if work.shards_weights else 1)
 
 
 def _gradients(work: Workload) -> float:
     if work.offloads_optimizer and work.on_gpu:
         return 0
     is_sharded = work.is_fsdp or (work.zero_stage or 0) >= 2
-    return work.trained * work.trained_bytes / (work.processes if is_sharded else 1)
+    return work.trained * work.trained_bytes / (work.shards if is_sharded else 1)
 
 
 def _optimizer(work: Workload) -> float:
     if work.offloads_optimizer and work.on_gpu:
         return 0
     is_sharded = work.strategy not in ("ddp", "zero0")
-    return work.trained * optimizer_bytes(work) / (work.processes if is_sharded else 1)
+    return work.trained * optimizer_bytes(work) / (work.shards if is_sharded else 1)
 
 
 def _buffers(work: Workload) -> float:

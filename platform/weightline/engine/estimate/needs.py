@@ -41,6 +41,10 @@ class Estimate:
     fits: bool | None = None
     would_fit: list[dict[str, Any]] = field(default_factory=list)
     """Each with `set`, its `memory_gb`, and whether it `changes_model`."""
+    strategy: str | None = None
+    activation_checkpointing: bool | None = None
+    auto_reason: str | None = None
+    """For people: why `strategy: auto` chose these two and the micro-batch."""
     micro_batch_size: int | None = None
     accumulation_steps: int | None = None
     epochs: float | None = None

@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from weightline.engine.estimate.memory import SAFE_SHARE, fitting_micro_batch, peak_memory
-from weightline.ml.train.settings import MUON_STRATEGIES
+from weightline.engine.estimate.auto import choose, leaves_room
+from weightline.engine.estimate.memory import fitting_micro_batch, peak_memory
+from weightline.ml.train.settings import MUON_STRATEGIES, AutoBounds
+from weightline.ml.train.strategies.choice import auto_strategies
 from weightline.ml.train.workload import Workload
+from weightline.recipe.compute import AUTO_STRATEGY
+from weightline.recipe.gpus import Gpu
 from weightline.recipe.train import MUON
 
 _SHOWN = 4
@@ -15,6 +19,8 @@ _MOST_CHANGES = 5
 _GPUS_IN_A_NODE = 8
 _MOST_NODES = 64
 _SHORTEST = 256
+_BURDENS = {AUTO_STRATEGY: 0.5, "zero2": 2.1, "hsdp": 2.15, "fsdp": 2.2, "zero3": 2.3}
+_BURDENS |= {"zero3-offload": 7}
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Change:
     @property
     def kind(self) -> str:
         """Changes of one kind differ only in degree."""
-        return self.fields.get("strategy") or next(iter(self.fields))
+        return self.settings.get("compute.strategy") or next(iter(self.fields))
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,13 @@ class Adjustable:
     is_pretrained: bool
     most_gpus: int | None
     """On a cluster that is one machine."""
-    completion_length: int
+    strategy_is_auto: bool
+    checkpointing_is_open: bool
     batch_at: Callable[[int], int]
     """The global batch at another `max_length`."""
 
 
-def remedies(work: Workload, capacity: float, adjustable: Adjustable) -> list[Remedy]:
+def remedies(work: Workload, gpu: Gpu, adjustable: Adjustable) -> list[Remedy]:
     """The least burdensome first. None is another one with more changes, or with a larger one."""
     kinds = [choices for choices in _choices(work, adjustable) if choices]
     groups = (
@@ -68,7 +75,7 @@ def remedies(work: Workload, capacity: float, adjustable: Adjustable) -> list[Re
         touched = {change.kind for change in changes}
         if any(earlier <= touched for earlier, _ in found):
             continue
-        if remedy := _tried(work, changes, capacity, adjustable):
+        if remedy := _tried(work, changes, gpu, adjustable):
             found.append((touched, remedy))
             if len(found) == _SHOWN:
                 break
@@ -76,7 +83,7 @@ def remedies(work: Workload, capacity: float, adjustable: Adjustable) -> list[Re
 
 
 def _tried(
-    work: Workload, changes: tuple[Change, ...], capacity: float, adjustable: Adjustable
+    work: Workload, changes: tuple[Change, ...], gpu: Gpu, adjustable: Adjustable
 ) -> Remedy | None:
     fields = {name: value for change in changes for name, value in change.fields.items()}
     settings = {key: value for change in changes for key, value in change.settings.items()}
@@ -88,12 +95,23 @@ def _tried(
     if adjustable.micro_batch_is_auto:
         tried = replace(tried, micro_batch=1)
     tried = replace(tried, micro_batch=min(tried.micro_batch, tried.share))
-    if tried.share % tried.micro_batch or peak_memory(tried, capacity) > SAFE_SHARE * capacity:
+    if tried.share % tried.micro_batch:
         return None
-    if adjustable.micro_batch_is_auto:
-        tried = replace(tried, micro_batch=fitting_micro_batch(tried, capacity))
+    named = settings.get("compute.strategy")
+    if named == AUTO_STRATEGY or (adjustable.strategy_is_auto and not named):
+        is_open = adjustable.checkpointing_is_open and not tried.recomputes
+        bounds = AutoBounds(
+            strategies=auto_strategies(tried.nodes, tried.processes_per_node, not tried.four_bit),
+            micro_batch_size=None if adjustable.micro_batch_is_auto else tried.micro_batch,
+            activation_checkpointing=None if is_open else tried.recomputes,
+        )
+        tried = choose(tried, bounds, gpu).work
+    elif adjustable.micro_batch_is_auto and gpu.memory and leaves_room(tried, gpu):
+        tried = replace(tried, micro_batch=fitting_micro_batch(tried, gpu.memory))
+    if not leaves_room(tried, gpu):
+        return None
     changes_model = any(change.changes_model for change in changes)
-    return Remedy(settings, peak_memory(tried, capacity), changes_model)
+    return Remedy(settings, peak_memory(tried, gpu.memory), changes_model)
 
 
 def _choices(work: Workload, adjustable: Adjustable) -> Iterator[list[Change]]:
@@ -107,16 +125,7 @@ def _choices(work: Workload, adjustable: Adjustable) -> Iterator[list[Change]]:
     if not work.recomputes:
         arguments = {**work.arguments, "activation_checkpointing": True}
         yield [Change({"train.activation_checkpointing": True}, {"arguments": arguments}, 2)]
-    uses_muon = work.arguments.get("optim") == MUON
-    yield [
-        Change(
-            {"compute.strategy": name},
-            {"strategy": name, "offloads_weights": name.endswith("-offload")},
-            burden,
-        )
-        for name, burden in {"zero2": 2.1, "fsdp": 2.2, "zero3": 2.3, "zero3-offload": 7}.items()
-        if name != work.strategy and (name in MUON_STRATEGIES or not uses_muon)
-    ]
+    yield list(_other_strategies(work, adjustable))
     yield list(_more_gpus(work, adjustable.most_gpus))
     if work.dtype != "bfloat16" and work.has_bf16:
         yield [Change({"model.dtype": "bfloat16"}, {"dtype": "bfloat16"}, 5, True)]
@@ -125,7 +134,7 @@ def _choices(work: Workload, adjustable: Adjustable) -> Iterator[list[Change]]:
         yield [Change({"train.lora.r": 16}, {"lora": lora}, 6, True)]
     if adjustable.is_pretrained and not work.four_bit:
         yield [Change({"model.load_in_4bit": True}, {"four_bit": True}, 6, True)]
-    extra = adjustable.completion_length
+    extra = work.completion_length
     yield [
         Change(
             {"train.max_length": length},
@@ -136,6 +145,18 @@ def _choices(work: Workload, adjustable: Adjustable) -> Iterator[list[Change]]:
         for halvings in (1, 2, 3)
         if (length := (work.length - extra) >> halvings) >= _SHORTEST
     ]
+
+
+def _other_strategies(work: Workload, adjustable: Adjustable) -> Iterator[Change]:
+    uses_muon = work.arguments.get("optim") == MUON
+    within_auto = auto_strategies(work.nodes, work.processes_per_node, can_shard=True)
+    useless = {AUTO_STRATEGY, "fsdp", "hsdp"} if adjustable.strategy_is_auto else {work.strategy}
+    useless |= {"hsdp"} - set(within_auto)
+    for name, burden in _BURDENS.items():
+        if name not in useless and (name in MUON_STRATEGIES or not uses_muon):
+            start = "ddp" if name == AUTO_STRATEGY else name
+            fields = {"strategy": start, "offloads_weights": name.endswith("-offload")}
+            yield Change({"compute.strategy": name}, fields, burden)
 
 
 def _more_gpus(work: Workload, most: int | None) -> Iterator[Change]:

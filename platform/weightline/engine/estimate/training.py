@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from weightline.base.errors import InputError
+from weightline.engine.estimate.auto import Choice, choose
 from weightline.engine.estimate.duration import (
     Measurements,
     Pace,
@@ -16,6 +17,7 @@ from weightline.engine.estimate.duration import (
     own_pace,
     pace_by_flops,
 )
+from weightline.engine.estimate.earlier import as_earlier
 from weightline.engine.estimate.host import (
     checkpoint_bytes,
     checkpoints_kept,
@@ -35,7 +37,7 @@ from weightline.engine.graph import inputs_of
 from weightline.engine.placement import Clusters, Placement
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
-from weightline.job.task import Layout, Task, last_attempt
+from weightline.job.task import Attempt, Layout, Task, last_attempt
 from weightline.ml.models.architecture import model_dimensions, model_max_length
 from weightline.ml.models.context_length import completion_length
 from weightline.ml.models.dimensions import Dimensions
@@ -64,7 +66,7 @@ def workload_of(
     gpu: Gpu,
     trains_token_rows: bool = False,
 ) -> Workload:
-    """With the micro-batch that the training will start with."""
+    """With the micro-batch that the training will start with, unless the strategy is auto."""
     strategy = Strategy(recipe)
     train, vllm = strategy.recipe.train, recipe.compute.vllm
     zero = (strategy.deepspeed_config() or {}).get("zero_optimization", {})
@@ -75,7 +77,7 @@ def workload_of(
         length=length + completion_length(recipe),
         global_batch=global_batch,
         micro_batch=strategy.micro_batch_size(global_batch, length, layout.world_size),
-        cost=OBJECTIVES[train.objective].cost(arguments),
+        cost=OBJECTIVES[train.objective].cost(arguments | {"global_batch_size": global_batch}),
         dtype=recipe.model.dtype,
         lora=train.lora.settings if train.lora else None,
         trains_token_rows=trains_token_rows,
@@ -89,8 +91,9 @@ def workload_of(
         on_gpu=layout.gpus_per_node > 0,
         has_bf16=gpu.has_bf16,
         vllm=None if vllm is None else "server" if vllm.nodes else "colocate",
+        completion_length=completion_length(recipe),
     )
-    if work.on_gpu and gpu.memory and strategy.leaves_micro_batch_open:
+    if work.on_gpu and gpu.memory and strategy.leaves_micro_batch_open and not strategy.is_auto:
         return replace(work, micro_batch=fitting_micro_batch(work, gpu.memory))
     return work
 
@@ -109,6 +112,7 @@ class Sizes:
     """In place of `budget`, for `train.command`."""
     trains_token_rows: bool = False
     """Known only once the model and the dataset are built."""
+    repeated_share: float = 0.0
 
 
 def _sizes_of(resolver: Resolver, name: str) -> Sizes:
@@ -127,7 +131,12 @@ def _sizes_of(resolver: Resolver, name: str) -> Sizes:
     epochs = rounded(budget.tokens / train_tokens) if budget.tokens and train_tokens else None
     stored = dataset.size if dataset else 0
     sizes = Sizes(parameters, dimensions, budget.steps, budget.tokens, epochs, budget, stored)
-    return replace(sizes, trains_token_rows=_trains_token_rows(resolver, recipe))
+    repeated = _metric(resolver, name, "dataset", "train_repeated_tokens")
+    return replace(
+        sizes,
+        trains_token_rows=_trains_token_rows(resolver, recipe),
+        repeated_share=repeated / train_tokens if repeated and train_tokens else 0,
+    )
 
 
 def _trains_token_rows(resolver: Resolver, recipe: Recipe) -> bool:
@@ -198,12 +207,17 @@ class _Training:
         self._gpu = self._placement.gpu
         self._ref = StageRef(recipe.name, "weights")
         self.finished = resolver.resolved.get(self._ref)
-        self._work: Workload | None = None
+        self._asked: Workload | None = None
+        """As the recipe has it, before auto has chosen."""
+        self._choice: Choice | None = None
         if (dimensions := sizes.dimensions) and (budget := sizes.budget):
             batch = budget.max_length, budget.global_batch_size
-            self._work = workload_of(
+            asked = workload_of(
                 recipe, dimensions, *batch, self.layout, self._gpu, sizes.trains_token_rows
             )
+            self._asked = replace(asked, repeated_share=sizes.repeated_share)
+            self._choice = _choice(self._asked, recipe, self._placement, self._last_attempt)
+        self._work = self._choice.work if self._choice else self._asked
 
     def machines(self) -> dict[str, Any]:
         gpu, gpus = self._gpu, self.layout.all_gpus
@@ -225,7 +239,10 @@ class _Training:
             "memory_gb": in_gb(sum(parts.values())),
             "memory_parts_gb": {name: in_gb(size) for name, size in parts.items()},
             "fits": fits,
-            "would_fit": self._would_fit(work, capacity) if capacity and not fits else [],
+            "would_fit": self._would_fit() if capacity and not fits else [],
+            "strategy": work.strategy,
+            "activation_checkpointing": work.recomputes,
+            "auto_reason": self._choice.reason if self._choice else None,
             "micro_batch_size": work.micro_batch,
             "accumulation_steps": work.share // work.micro_batch,
             "host_memory_gb": in_gb(host_bytes(work)),
@@ -255,13 +272,15 @@ class _Training:
             "cost_per_job": round(rate * limit / 3600, 6) if limit else None,
         }
 
-    def _would_fit(self, work: Workload, capacity: float) -> list[dict[str, Any]]:
+    def _would_fit(self) -> list[dict[str, Any]]:
+        assert self._asked
         recipe, cluster = self._recipe, self._cluster
         adjustable = Adjustable(
             micro_batch_is_auto=Strategy(recipe).leaves_micro_batch_open,
             is_pretrained=bool(recipe.model.source),
             most_gpus=max(1, cluster.default_gpus()) if cluster.is_one_machine else None,
-            completion_length=completion_length(recipe),
+            strategy_is_auto=Strategy(recipe).is_auto,
+            checkpointing_is_open=Strategy(recipe).leaves_checkpointing_open,
             batch_at=functools.partial(global_batch_of, recipe),
         )
         return [
@@ -270,7 +289,7 @@ class _Training:
                 "memory_gb": in_gb(each.memory),
                 "changes_model": each.changes_model,
             }
-            for each in remedies(work, capacity, adjustable)
+            for each in remedies(self._asked, self._gpu, adjustable)
         ]
 
     def _as_the_recipe_spells(self, settings: dict[str, Any]) -> dict[str, Any]:
@@ -327,11 +346,27 @@ class _Training:
         return self._resolver.resolve(self._ref).key if is_ready and not self.finished else None
 
     @functools.cached_property
+    def _last_attempt(self) -> Attempt | None:
+        return _to_go_on_from(self._resolver, self._recipe, self._key) if self._key else None
+
+    @functools.cached_property
     def _checkpoint(self) -> Checkpoint | None:
-        store = self._resolver.store
-        if not self._key or self._resolver.fresh or not (last := last_attempt(store, self._key)):
+        if (last := self._last_attempt) is None:
             return None
-        return next(reversed(Checkpoints(store, self._key, last.task.generation).complete()), None)
+        saved = Checkpoints(last.store, last.key, last.task.generation).complete()
+        return next(reversed(saved), None)
+
+
+def _to_go_on_from(resolver: Resolver, recipe: Recipe, key: str) -> Attempt | None:
+    return None if resolver.starts_afresh(recipe.name) else last_attempt(resolver.store, key)
+
+
+def _choice(
+    work: Workload, recipe: Recipe, placement: Placement, last: Attempt | None
+) -> Choice | None:
+    if (bounds := Strategy(recipe).auto_bounds(placement.layout)) is None:
+        return None
+    return choose(work, bounds, placement.gpu, as_earlier(last, placement) if last else None)
 
 
 def early_warnings(resolver: Resolver, clusters: Clusters, recipe: Recipe) -> list[str]:
@@ -342,11 +377,12 @@ def early_warnings(resolver: Resolver, clusters: Clusters, recipe: Recipe) -> li
     return []
 
 
-def with_fitting_micro_batch(
+def with_options_that_fit(
     task: Task, resolver: Resolver, recipe: Recipe, placement: Placement
 ) -> Task:
-    """For `micro_batch_size: auto`."""
-    if "micro_batch_size" not in task.options or not _has_known_gpus(placement):
+    """For `strategy: auto` and `micro_batch_size: auto`."""
+    is_open = "micro_batch_size" in task.options and _has_known_gpus(placement)
+    if not (is_open or task.options.get("auto")):
         return task
     sizes = _sizes_of(resolver, recipe.name)
     if not (sizes.dimensions and sizes.budget):
@@ -355,8 +391,16 @@ def with_fitting_micro_batch(
     work = workload_of(
         recipe, sizes.dimensions, *batch, task.layout, placement.gpu, sizes.trains_token_rows
     )
-    # Settled first, so that an unfinished training keeps its size if the estimate should change.
-    options = task.options | {"micro_batch_size": work.micro_batch}
+    options, last = dict(task.options), _to_go_on_from(resolver, recipe, task.key)
+    if choice := _choice(work, recipe, placement, last):
+        if choice.work.recomputes != work.recomputes:
+            options["arguments"] = options["arguments"] | {"activation_checkpointing": True}
+        work = choice.work
+        options["strategy"] = work.strategy
+        if last and work.zero_stage is not None:  # Kept from before the recipe said auto.
+            options["deepspeed"] = last.task.options["deepspeed"]
+    options["micro_batch_size"] = work.micro_batch
+    # Settled first, so that an unfinished training keeps its options if the estimate should change.
     return task.as_asked_for().model_copy(update={"options": options})
 
 

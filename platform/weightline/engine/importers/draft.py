@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from weightline.base.errors import InputError
+from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.document import Document, KeyPath, dotted, read_document
 
 Fate = Literal["decide", "mapped", "default", "dropped"]
@@ -215,3 +216,12 @@ class Format:
     convert: Callable[[Keys, Choices], None]
     """Takes the keys that it knows. The rest are listed as needing a decision."""
     read: Callable[[Path, str], Document] = read_document
+
+
+FSDP_SHARDINGS = dict.fromkeys(("FULL_SHARD", "1", "TRUE"), "fsdp")
+"""Our strategies, by the names and numbers of torch's `ShardingStrategy`."""
+FSDP_SHARDINGS |= dict.fromkeys(("HYBRID_SHARD", "4"), "hsdp")
+
+
+def leave_strategy_to_auto(draft: Draft) -> None:
+    draft.default("compute.strategy", AUTO_STRATEGY, "It takes the fastest one that fits.")

@@ -3,7 +3,13 @@
 import math
 
 from weightline.base.errors import InputError, suggest
-from weightline.engine.importers.draft import Choices, Format, Keys
+from weightline.engine.importers.draft import (
+    FSDP_SHARDINGS,
+    Choices,
+    Format,
+    Keys,
+    leave_strategy_to_auto,
+)
 from weightline.engine.importers.trl.data import import_source
 from weightline.engine.importers.trl.model import import_model_name
 from weightline.recipe.document import Document
@@ -142,9 +148,10 @@ def _speed(keys: Keys) -> None:
     keys.drop("flash_attention", "It is off.")
 
     fsdp = keys.section("fsdp")
-    if str(fsdp.get("sharding_strategy")).upper() == "FULL_SHARD":
-        fsdp.map("sharding_strategy", "compute.strategy", "fsdp")
-    fsdp.decide("sharding_strategy", "Left out: compute.strategy: fsdp shards in full.")
+    if name := FSDP_SHARDINGS.get(str(fsdp.get("sharding_strategy")).upper()):
+        fsdp.map("sharding_strategy", "compute.strategy", name)
+    fsdp.decide("sharding_strategy", "Left out: fsdp and hsdp shard the weights too.")
+    leave_strategy_to_auto(keys.draft)
     fsdp.drop("auto_wrap_policy backward_prefetch forward_prefetch", "The strategy sees to this.")
 
 

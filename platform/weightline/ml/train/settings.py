@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import Field
+
 from weightline.job.stage import Params
 from weightline.ml.models.context_length import default_length
 from weightline.ml.models.dimensions import WIDTH_PER_LAYER
 from weightline.ml.models.loading import Loading
 from weightline.recipe.checkpoints import CheckpointPolicy
-from weightline.recipe.compute import FSDP_STRATEGIES
+from weightline.recipe.compute import AUTO_STRATEGY, FSDP_STRATEGIES
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.train import MUON
 from weightline.store.manifest import Record
@@ -21,7 +23,7 @@ _DEFAULT_BATCH_SIZE = 32
 _TOKENS_PER_PARAMETER = 20
 _TOKENS_PER_STEP = 524_288
 
-MUON_STRATEGIES = ("ddp", *FSDP_STRATEGIES)
+MUON_STRATEGIES = (AUTO_STRATEGY, "ddp", *FSDP_STRATEGIES)
 """ZeRO hands its optimizer flat pieces of the weights, and Muon needs whole matrices."""
 
 _FROM_RANDOM_WEIGHTS = {
@@ -241,6 +243,15 @@ class TrainingParams(Params):
     """Only for the key. Set where an earlier release may have rounded updates away."""
 
 
+class AutoBounds(Record):
+    """What `strategy: auto` may choose from. A value is the recipe's own, and None is open."""
+
+    strategies: list[str]
+    """From the one that shards least."""
+    micro_batch_size: int | None = None
+    activation_checkpointing: bool | None = None
+
+
 class TrainingOptions(Record):
     arguments: dict[str, Any] = {}
     place: str = "the recipe"
@@ -253,6 +264,7 @@ class TrainingOptions(Record):
     deepspeed: dict[str, Any] | None = None
     """The whole config, under a ZeRO strategy."""
     micro_batch_size: int
+    auto: AutoBounds | None = Field(None, exclude_if=lambda bounds: bounds is None)
     eval_steps: int | None = None
     checkpoints: CheckpointPolicy = CheckpointPolicy()
     pinned_steps: list[int] = []

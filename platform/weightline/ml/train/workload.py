@@ -31,8 +31,14 @@ class Cost:
     has_reference: bool = False
     """Whether a frozen model scores each sequence too."""
     further_passes: int = 0
-    """Forward passes without gradients for each sequence, besides the reference's."""
+    """Those of the trained model that need no gradients."""
     generates: bool = False
+    uses: int = 1
+    """How often a sequence is trained on, once it has been written and has had those passes."""
+
+    @property
+    def reference_passes(self) -> int:
+        return int(self.has_reference)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,10 @@ class Workload:
     has_bf16: bool = True
     vllm: str | None = None
     """Where completions come from, if from vLLM: `server` or `colocate`."""
+    completion_length: int = 0
+    """The part of `length` that the model writes."""
+    repeated_share: float = 0.0
+    """For each token of the rows, how many more the model reads because a prompt is repeated."""
 
     @property
     def processes(self) -> int:
@@ -159,41 +169,45 @@ class Workload:
         ]
 
     @functools.cached_property
+    def adapter_of_linears(self) -> int:
+        """In parameters, as are the next two."""
+        rank = self.lora["r"] if self.lora else 0
+        return sum(rank * (each.inputs + each.outputs) * each.count for each in self.adapted)
+
+    @functools.cached_property
+    def adapter_of_experts(self) -> int:
+        rank = self.lora["r"] if self.lora else 0
+        return sum(
+            rank * rank_multiple(each.path) * (each.inputs + each.outputs) * each.count
+            for each in self.adapted_experts
+        )
+
+    @functools.cached_property
+    def linears_trained_whole(self) -> int:
+        """Beside an adapter."""
+        whole = (self.lora or {}).get("modules_to_save")
+        return sum(
+            each.parameters for each in self.dimensions.linears if is_named(whole, each.path)
+        )
+
+    @functools.cached_property
     def trained(self) -> int:
         """Parameters that get gradients."""
         if not self.lora:
             return self.dimensions.parameters
-        rank, whole = self.lora["r"], self.lora.get("modules_to_save") or []
+        whole = self.lora.get("modules_to_save") or []
+        tables = sum(1 for name in whole if re.search("head|embed|wte", name))
         # Where weights are sharded, token rows are trained in whole copies of the tables.
-        copies = (self.trains_token_rows and self.shards_weights) * (
-            1 if self.dimensions.tied else 2
-        )
-        return (
-            copies * self.dimensions.head
-            + sum(rank * (each.inputs + each.outputs) * each.count for each in self.adapted)
-            + sum(
-                rank * rank_multiple(each.path) * (each.inputs + each.outputs) * each.count
-                for each in self.adapted_experts
-            )
-            + sum(each.parameters for each in self.dimensions.linears if is_named(whole, each.path))
-            + sum(self.dimensions.head for name in whole if re.search("head|embed|wte", name))
-        )
+        if self.trains_token_rows and self.shards_weights:
+            tables += 1 if self.dimensions.tied else 2
+        adapter = self.adapter_of_linears + self.adapter_of_experts
+        return adapter + self.linears_trained_whole + tables * self.dimensions.head
 
     @property
     def trains_head(self) -> bool:
         if not self.lora or self.trains_token_rows:
             return True
         return any("head" in n for n in self.lora.get("modules_to_save") or [])
-
-    @property
-    def flops_per_token(self) -> float:
-        """A pass costs 2 for each parameter. Attention is counted whole, as is usual."""
-        dimensions = self.dimensions
-        attention = 4 * dimensions.layers * dimensions.heads * dimensions.head_size * self.length
-        forward = 2 * dimensions.multiplied + attention
-        backward = forward + attention + (0 if self.lora else 2 * dimensions.multiplied)
-        passes = 1 + self.recomputes + self.cost.has_reference + self.cost.further_passes
-        return forward * passes + backward
 
 
 def recomputes(arguments: Mapping[str, Any]) -> bool:

@@ -7,6 +7,7 @@ from weightline.base.errors import suggest
 from weightline.base.secrets import secret_values
 from weightline.ml.data.sources.local import locate
 from weightline.ml.train.settings import is_option
+from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.recipe import Recipe
 from weightline.stages.external import files, stage_selection
 from weightline.stages.external.adapters import adapter_named
@@ -101,7 +102,7 @@ def unused_keys(recipe: Recipe) -> Iterator[str]:
     for key, problem in _ignored_keys(recipe).items():
         if key not in _ALSO_FOR_US:
             yield problem
-    if "strategy" in recipe.compute.model_fields_set:
+    if "strategy" in recipe.compute.model_fields_set and recipe.compute.strategy != AUTO_STRATEGY:
         problem = "does not reach an outside trainer. Set it in train.command."
         yield recipe.problem("compute.strategy", problem)
     if "evaluation" in stage_selection.left_out(recipe) and evaluate.model_fields_set:

@@ -2,37 +2,17 @@
 
 import pytest
 
+from support.planning import D20, WEIGHTS, needs, planned, task_of, with_cluster
 from weightline.base.errors import InputError
 from weightline.engine.estimate.memory import SAFE_SHARE
 from weightline.engine.estimate.needs import Estimate
-from weightline.engine.estimate.training import estimate
-from weightline.engine.graph import build_order
 from weightline.engine.materialize import Materializer
-from weightline.engine.plan import decide, decide_by_key, make_plan
+from weightline.engine.plan import decide
 from weightline.engine.resolver import Resolver
 from weightline.job.observer import Observer
-from weightline.job.stage import StageRef
 from weightline.recipe.overrides import Overrides
 from weightline.store.store import manifest_path
 from weightline_jobs.cli.plan import print_needs, print_size
-
-D20 = {"data": {"files": "data"}, "model": {"depth": 20}, "compute": {"gpus_per_node": 8}}
-WEIGHTS = StageRef("tiny", "weights")
-
-
-def with_cluster(lab, **settings):
-    cluster = {"kind": "kubernetes", "image": "weightline", **settings}
-    lab.settings(default_cluster="big", clusters={"big": cluster})
-
-
-def planned(lab, name="tiny", overrides=None):
-    resolver = Resolver(lab.project, name, overrides or Overrides())
-    make_plan(resolver, build_order(resolver.recipe, name))
-    return resolver
-
-
-def needs(lab, name="tiny", overrides=None):
-    return estimate(planned(lab, name, overrides), name)
 
 
 def test_8_gpus_for_8_hours_at_4_50_are_planned_as_288(empty_lab):
@@ -215,11 +195,6 @@ def test_hours_come_from_a_comparable_measurement_and_from_no_other(lab):
 
 def lab_key(lab):
     return planned(lab).resolved[WEIGHTS].key
-
-
-def task_of(lab):
-    resolver = planned(lab)
-    return decide_by_key(resolver, resolver.resolve(WEIGHTS)).task()
 
 
 def test_auto_follows_a_known_gpu_and_leaves_everything_else_alone(lab):

@@ -203,7 +203,9 @@ def test_qlora_dpo_as_people_type_it(imports):
     [
         ("MULTI_GPU", {}, "ddp", False),
         ("FSDP", {"fsdp_sharding_strategy": "FULL_SHARD"}, "fsdp", False),
-        ("FSDP", {"fsdp_sharding_strategy": "HYBRID_SHARD"}, "fsdp", True),
+        ("FSDP", {"fsdp_sharding_strategy": "HYBRID_SHARD"}, "hsdp", False),
+        ("FSDP", {"fsdp_sharding_strategy": "SHARD_GRAD_OP"}, "fsdp", True),
+        ("MEGATRON_LM", {}, "auto", False),
         ("DEEPSPEED", {"zero_stage": 3, "offload_optimizer_device": "cpu"}, "zero3-offload", False),
         ("DEEPSPEED", {"zero_stage": 2, "offload_optimizer_device": "cpu"}, "zero2", True),
         ("DEEPSPEED", {"deepspeed_config_file": "ds.json"}, "ds.json", True),

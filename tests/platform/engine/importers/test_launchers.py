@@ -126,7 +126,7 @@ def test_the_offered_cluster_prices_eight_gpus_for_eight_hours_at_288(run, tmp_p
         ("method: lora", "method: galore", "training.method"),
         ("method: lora", "method: full", "training.lora"),
         ("lr_scheduler: cosine", "lr_scheduler: onecycle", "training.lr_scheduler"),
-        ("FULL_SHARD", "HYBRID_SHARD", "training.fsdp.sharding_strategy"),
+        ("FULL_SHARD", "SHARD_GRAD_OP", "training.fsdp.sharding_strategy"),
         ("train: 0.98", "train: 0.5", "dataset.split.train"),
         ("checkpoint: auto", "checkpoint: /runs/7", "checkpointing.resume_from_checkpoint"),
     ],

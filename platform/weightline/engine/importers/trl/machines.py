@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from weightline.base.errors import InputError
-from weightline.engine.importers.draft import Choices, Keys
+from weightline.engine.importers.draft import FSDP_SHARDINGS, Choices, Keys, leave_strategy_to_auto
 from weightline.recipe.document import read_document
 
 _USUAL_GPUS = 8  # In open-r1's train.slurm, and in TRL's own accelerate configs.
@@ -50,8 +50,11 @@ def import_machines(keys: Keys, choices: Choices, is_older: bool) -> None:
     if str(keys.get("deepspeed")).lower().endswith(".json"):
         keys.map("deepspeed", "compute.strategy", note=_COPY_FILE, fate="decide")
     if keys.get("fsdp"):
-        keys.map("fsdp", "compute.strategy", "fsdp", "Always sharded in full.")
+        is_hybrid = "hybrid_shard" in str(keys.get("fsdp")).lower()
+        name, note = "hsdp" if is_hybrid else "fsdp", "Weights are always sharded too."
+        keys.map("fsdp", "compute.strategy", name, note)
     keys.decide("fsdp_config", "Left out: compute.strategy sets FSDP up.")
+    leave_strategy_to_auto(keys.draft)
 
 
 def _open(keys: Keys, path: Path) -> Keys:
@@ -143,9 +146,12 @@ def _deepspeed(keys: Keys, recipe: Keys) -> None:
 def _fsdp(keys: Keys) -> None:
     keys.drop(_FSDP_DETAILS, _BY_STRATEGY)
     for key in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
-        if str(keys.get(key)).upper() in ("FULL_SHARD", "1", "TRUE"):
+        name = FSDP_SHARDINGS.get(str(keys.get(key)).upper())
+        if name == "hsdp":
+            keys.map(key, "compute.strategy", name)
+        elif name:
             keys.merge(key, "compute.strategy")
-        keys.decide(key, "Left out: fsdp shards in full. zero2 keeps the parameters whole.")
+        keys.decide(key, "Left out: fsdp and hsdp shard the weights. zero2 keeps them whole.")
     if keys.flag("fsdp_activation_checkpointing"):
         keys.map("fsdp_activation_checkpointing", "train.activation_checkpointing", True)
     if keys.flag("fsdp_offload_params"):

@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from weightline.base.processes import collect_garbage_as_usual
 from weightline.job.build_context import RankInfo
 from weightline.ml.models.dimensions import Dimensions
+from weightline.ml.train.flops import flops_per_token
 from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.settings import TrainingParams
 from weightline.ml.train.setup import Setup, dimensions_of_start
@@ -130,7 +131,9 @@ class Utilization:
             cost=self._cost,
             lora=params.lora,
         )
-        tflops = workload.flops_per_token * tokens / seconds / self._processes / 1e12
+        tflops = (
+            flops_per_token(workload, workload.length) * tokens / seconds / self._processes / 1e12
+        )
         return {"model_tflops": tflops} | ({"mfu": tflops / self._peak} if self._peak else {})
 
 

@@ -7,14 +7,17 @@ from typing import Any
 
 from weightline.base.errors import InputError, raise_together
 from weightline.job.task import Layout, Task
-from weightline.ml.train.settings import micro_batch_size
+from weightline.ml.train.settings import AutoBounds, micro_batch_size
 from weightline.ml.train.strategies.deepspeed_file import AUTO, BATCH_KEYS, DeepSpeedFile
+from weightline.ml.train.workload import recomputes
+from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.recipe import Recipe
 from weightline.store.checkpoints import Checkpoint, Checkpoints
 from weightline.store.manifest import StoredFile
 from weightline.store.store import Store
 
 _OPTIMIZER_SHARD = re.compile(r"global_step\d+/(?:bf16_)?zero_pp_rank_(\d+)_\w+_optim_states\.pt")
+_CHECKPOINTING = re.compile(r"(activation|gradient)_checkpointing(_kwargs)?")
 _GPU_OPTIMIZERS = ("lamb", "onebitadam", "onebitlamb", "zerooneadam")
 _GPU_FEATURES = ("zero_quantized_weights", "zero_quantized_gradients")
 
@@ -22,7 +25,10 @@ _GPU_FEATURES = ("zero_quantized_weights", "zero_quantized_gradients")
 class Strategy:
     def __init__(self, recipe: Recipe) -> None:
         self._file = file = DeepSpeedFile.of(recipe)
-        self.name = file.layout_name if file else recipe.compute.strategy
+        written = file.layout_name if file else recipe.compute.strategy
+        self.is_auto = written == AUTO_STRATEGY
+        self.name = "ddp" if self.is_auto else written
+        """Auto starts from ddp. The engine, which has the estimate, puts its choice in a task."""
         self.keyed = (file.keyed() or None) if file else None
         """What a user's file does to the weights, beyond what it adds to the recipe."""
         train = recipe.train.model_copy(update=file.train_settings if file else {})
@@ -42,6 +48,25 @@ class Strategy:
         if zero.setdefault("stage", 0) == 3:  # Or checkpoints would hold no model.
             zero["stage3_gather_16bit_weights_on_model_save"] = True
         return config
+
+    def auto_bounds(self, layout: Layout) -> AutoBounds | None:
+        if not self.is_auto:
+            return None
+        recipe, is_open = self.recipe, self.leaves_checkpointing_open
+        can_shard = layout.gpus_per_node > 0 and not recipe.model.load_in_4bit
+        return AutoBounds(
+            strategies=auto_strategies(layout.nodes, layout.processes_per_node, can_shard),
+            micro_batch_size=recipe.compute.micro_batch_size,
+            activation_checkpointing=None
+            if is_open
+            else recomputes(recipe.train.trainer_arguments),
+        )
+
+    @property
+    def leaves_checkpointing_open(self) -> bool:
+        """Its `_kwargs` count too: some change the weights, but only where it is on."""
+        written = self.recipe.train.trainer_arguments.items()
+        return not any(_CHECKPOINTING.fullmatch(key) and v is not None for key, v in written)
 
     @property
     def leaves_micro_batch_open(self) -> bool:
@@ -88,6 +113,13 @@ class Strategy:
         for key in (f"zero_optimization.{feature}" for feature in _GPU_FEATURES):
             if file.literal(key):
                 yield file.problem(key, advice)
+
+
+def auto_strategies(nodes: int, processes_per_node: int, can_shard: bool) -> list[str]:
+    """ZeRO is never among them: it would take Muon away, and so change a key."""
+    if not can_shard or nodes * processes_per_node == 1:
+        return ["ddp"]
+    return ["ddp", "hsdp", "fsdp"] if nodes > 1 and processes_per_node > 1 else ["ddp", "fsdp"]
 
 
 def file_settings(recipe: Recipe) -> dict[str, Any]:

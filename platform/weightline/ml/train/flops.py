@@ -1,0 +1,77 @@
+"""The arithmetic that a training's tokens take. A multiplication and an addition are two FLOPs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from weightline.ml.train.workload import Workload
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sums over the sequences that the model is trained on, without their padding."""
+
+    tokens: float
+    pairs: float
+    """Of tokens within one sequence. Attention is counted whole, as is usual."""
+    scored: float
+    """The tokens that have a loss. Only they need the head."""
+
+    @classmethod
+    def of(cls, lengths: Iterable[int], scored: int) -> Self:
+        lengths = list(lengths)
+        return cls(sum(lengths), sum(length**2 for length in lengths), scored)
+
+    @classmethod
+    def alike(cls, tokens: float, length: float) -> Self:
+        return cls(tokens, tokens * length, tokens)
+
+
+def useful_flops(work: Workload, sequences: Sequences) -> float:
+    """What the objective asks of the model. Recomputing is a way to save memory, and no part."""
+    cost, forward = work.cost, _layers_forward(work, sequences) + _head(work, sequences)
+    without_adapter = forward - 2 * _adapter(work) * sequences.tokens
+    untrained = cost.reference_passes * without_adapter + cost.further_passes * forward
+    once_for_all_uses = untrained + _generation(work, sequences, forward, without_adapter)
+    return forward + _backward(work, sequences, forward) + once_for_all_uses / cost.uses
+
+
+def flops_per_token(work: Workload, length: float) -> float:
+    """All that a processor does for it, in sequences of this length."""
+    token = Sequences.alike(1, length)
+    return useful_flops(work, token) + work.recomputes * _layers_forward(work, token)
+
+
+def _layers_forward(work: Workload, sequences: Sequences) -> float:
+    weights = work.dimensions.multiplied - work.dimensions.head + _adapter(work)
+    return 2 * weights * sequences.tokens + _attention(work, sequences)
+
+
+def _attention(work: Workload, sequences: Sequences) -> float:
+    dimensions = work.dimensions
+    return 4 * dimensions.layers * dimensions.heads * dimensions.head_size * sequences.pairs
+
+
+def _head(work: Workload, sequences: Sequences) -> float:
+    return 2 * work.dimensions.head * sequences.scored
+
+
+def _adapter(work: Workload) -> float:
+    """The parameters of it that each token is multiplied with."""
+    return work.adapter_of_linears + work.adapter_of_experts * work.dimensions.active_share
+
+
+def _backward(work: Workload, sequences: Sequences, forward: float) -> float:
+    """Each product is done again for its input's gradient, and for its weight's if that learns."""
+    if not work.lora:
+        return 2 * forward
+    of_weights = 2 * (_adapter(work) + work.linears_trained_whole) * sequences.tokens
+    of_head = work.trains_head * _head(work, sequences)
+    return forward + _attention(work, sequences) + of_weights + of_head
+
+
+def _generation(work: Workload, sequences: Sequences, forward: float, merged: float) -> float:
+    if not work.cost.generates or work.vllm == "server":  # That one has GPUs of its own.
+        return 0
+    # vLLM has the adapter merged in, and reads a prompt once for all its completions.
+    return merged * sequences.scored / sequences.tokens if work.vllm else forward
