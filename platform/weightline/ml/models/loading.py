@@ -33,6 +33,22 @@ class Loading(Params):
     def load(self, folder: Path) -> Any:
         return load_model(folder, **self.model_dump())
 
+    def load_onto_gpu(self, folder: Path, index: int) -> Any:
+        """Tensor by tensor, so that the host never holds the model."""
+        return load_model(folder, **self.model_dump(), device_map={"": index})
+
+    def load_without_reading(self, folder: Path) -> Any:
+        """A model to be sharded: it is checked, but its matrices are still `StoredTensor`s."""
+        from weightline.ml.models.stored_tensor import StoredTensor, left_in_files
+
+        with left_in_files():
+            model = self.load(folder)
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if isinstance(buffer, StoredTensor):
+                    setattr(module, name, buffer.read().clone())
+        return model
+
     def load_in_4bit(self, folder: Path, rank_info: RankInfo) -> Any:
         from transformers import BitsAndBytesConfig
 

@@ -16,6 +16,7 @@ _WRAPPERS = re.compile(
 )
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 _EXPERTS = re.compile(r"expert|moe")
+_ONE_EXPERT = re.compile(r"experts?[._]\d+\.")
 
 
 def bare_name(tensor: str) -> str:
@@ -34,6 +35,11 @@ def in_router(path: str) -> bool:
 
 def in_experts(path: str) -> bool:
     return bool(_EXPERTS.search(path)) and not in_tower(path)
+
+
+def in_one_expert(path: str) -> bool:
+    """Of a mixture whose experts are modules, and not fused."""
+    return bool(_ONE_EXPERT.search(path))
 
 
 def is_expert_stack(path: str, shape: tuple[int, ...]) -> bool:

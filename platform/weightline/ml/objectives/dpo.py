@@ -146,7 +146,7 @@ class Dpo(Objective):
         return Trainer(
             **setup.trl_parts(),
             # With LoRA, the reference is the model with its adapter switched off.
-            ref_model=None if setup.params.lora else setup.load_model(),
+            ref_model=None if setup.params.lora else setup.load_reference(),
             args=arguments,
             train_dataset=setup.training_rows(),
             eval_dataset=setup.validation_rows(),

@@ -202,6 +202,8 @@ class Grpo(Objective):
     def make_trainer(self, setup: Setup) -> Any:
         from trl import GRPOConfig
 
+        from weightline.ml.train.trl_internals import reference_from
+
         params, work = setup.params, setup.work
         assert params.rewards
         if work.rank_info.rank == 0:
@@ -213,7 +215,7 @@ class Grpo(Objective):
             **_whole_validation_groups(trl_generation_arguments(given, params.global_batch_size)),
             reward_weights=[reward.weight for reward in rewards],
             shuffle_dataset=False,
-            trust_remote_code=params.loading.trust_remote_code,  # TRL loads the reference itself.
+            trust_remote_code=params.loading.trust_remote_code,
         )
         parts = setup.trl_parts()
         model, tokenizer = parts["model"], parts["processing_class"]
@@ -226,13 +228,14 @@ class Grpo(Objective):
 
         prompts = math.ceil(params.max_steps / generation.steps) * generation.prompts
         columns = set().union(*needed_columns(params.rewards).values())
-        trainer = _trainer_class(generation, columns, work.report)(
-            **parts,
-            args=arguments,
-            reward_funcs=[reward.function for reward in rewards],
-            train_dataset=setup.training_rows(prompts),
-            eval_dataset=setup.validation_rows(),
-        )
+        with reference_from(setup.load_reference):
+            trainer = _trainer_class(generation, columns, work.report)(
+                **parts,
+                args=arguments,
+                reward_funcs=[reward.function for reward in rewards],
+                train_dataset=setup.training_rows(prompts),
+                eval_dataset=setup.validation_rows(),
+            )
         for each in filter(None, (model, trainer.ref_model)):
             _attend_to_forward(getattr(each, "module", each), work.report)
         return trainer

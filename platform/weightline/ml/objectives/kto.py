@@ -161,7 +161,7 @@ class Kto(Objective):
         trainer = _trainer_class(work.report)(
             **setup.trl_parts(),
             # With LoRA, the reference is the model with its adapter switched off.
-            ref_model=None if params.lora else setup.load_model(),
+            ref_model=None if params.lora else setup.load_reference(),
             args=arguments,
             train_dataset=rows,
             eval_dataset=held_out,

@@ -59,3 +59,13 @@ def local_share(parameter: Any) -> "torch.Tensor":
     """What this rank holds of it: ZeRO-3 keeps that in `ds_tensor`, and FSDP behind `to_local`."""
     held = getattr(parameter, "ds_tensor", parameter)
     return getattr(held, "to_local", held.detach)()
+
+
+def layer_classes_of(model: Any) -> set[str]:
+    """The names of the modules that a model wants kept in one piece. Remote code has them too."""
+    return set(model._no_split_modules or ())
+
+
+def settle_fsdp_dtypes(model: Any) -> None:
+    """FSDP would do it in the first pass, and find nothing to reduce if the adapter is off then."""
+    model._get_fsdp_state()._lazy_init()

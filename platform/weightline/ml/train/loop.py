@@ -23,7 +23,7 @@ from weightline.ml.train.muon import make_muon
 from weightline.ml.train.rank_agreement import Peers, measure_all_reduce
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup, Trainable, dimensions_of_start
-from weightline.ml.train.strategies.launch import start_strategy, verify_strategy
+from weightline.ml.train.strategies.launch import apply_strategy, start_strategy, verify_strategy
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
 from weightline.store.manifest import Metrics
@@ -85,11 +85,8 @@ def _trainer_arguments(
     given = params.arguments | options.arguments
     # TRL would turn it on, which trades a third of the speed for memory that may not be needed.
     recompute = {} if "gradient_checkpointing" in given else {"activation_checkpointing": False}
-    # Text gives a tower no gradient, for which ddp would wait.
-    has_idle_towers = dimensions_of_start(work).has_towers and not params.lora
     return {
         **recompute,
-        **({"ddp_find_unused_parameters": True} if has_idle_towers else {}),
         "logging_steps": min(max(1, params.max_steps // 500), 20),
         "per_device_eval_batch_size": options.micro_batch_size,
         "prediction_loss_only": True,
@@ -107,7 +104,7 @@ def _trainer_arguments(
 
 
 def _prepared_trainer(setup: Setup) -> Any:
-    """The objective's trainer, with what LoRA and Muon need of any trainer."""
+    """The objective's trainer, with what LoRA, the strategy and Muon need of any trainer."""
     params = setup.params
     if uses_muon := setup.arguments.get("optim") == MUON:  # The trainer doesn't know the name.
         del setup.arguments["optim"]
@@ -120,6 +117,7 @@ def _prepared_trainer(setup: Setup) -> Any:
         ) from error
     if params.lora and params.token_rows:
         train_only_token_rows(trainer, params.lora, params.token_rows)
+    apply_strategy(trainer, setup)
     if uses_muon:
         trainer.optimizer = make_muon(trainer)
     return trainer

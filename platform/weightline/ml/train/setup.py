@@ -1,5 +1,7 @@
 """What an objective makes its trainer from. `plan` imports this, so it stays light."""
 
+import functools
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,6 +10,7 @@ from weightline.job.build_context import BuildContext
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import Cost
+from weightline.recipe.compute import is_fsdp
 
 # Enough for a curve. The `evaluation` stage reads all of the held-out rows.
 _VALIDATION_ROWS = 512
@@ -41,7 +44,31 @@ class Setup:
         folder = self.work.inputs["init_checkpoint"].folder()
         if self.params.load_in_4bit:
             return self.params.loading.load_in_4bit(folder, self.work.rank_info)
+        if is_fsdp(self.options.strategy):
+            return self.params.loading.load_without_reading(folder)
+        if self.options.strategy == "ddp" and self.work.rank_info.uses_gpus:
+            return self.params.loading.load_onto_gpu(folder, self.work.rank_info.local_rank)
         return self.params.loading.load(folder)
+
+    def load_reference(self) -> Any:
+        """The same. Under FSDP, TRL would make one unit of it, and so gather it whole."""
+        model = self.load_model()
+        if is_fsdp(self.options.strategy):
+            from weightline.ml.train.strategies.fsdp import compute_dtype_of, shard
+
+            model.requires_grad_(False)
+            shard(model, self.mesh, compute_dtype_of(self.arguments), self.work.report.advance)
+        return model
+
+    @functools.cached_property
+    def mesh(self) -> Any:
+        """The ranks as FSDP arranges them. Ask only once the trainer's arguments are made."""
+        from weightline.ml.train.strategies.fsdp import device_mesh
+
+        ranks = self.work.rank_info
+        nodes = ranks.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        replicas = nodes if self.options.strategy == "hsdp" else 1
+        return device_mesh("cuda" if ranks.uses_gpus else "cpu", replicas)
 
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer

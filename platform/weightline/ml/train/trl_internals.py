@@ -6,8 +6,14 @@ test_trl_internals.py fails when TRL changes one of these names.
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+from unittest import mock
+
+
+def reference_from(load: Callable[[], Any]) -> contextlib.AbstractContextManager[Any]:
+    """GRPOTrainer takes no reference model. If it needs one, it loads it whole in every process."""
+    return mock.patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: load())
 
 
 class TakesTokenizedRows:

@@ -17,7 +17,10 @@ from weightline.ml.train.library_internals import (
     skip_shared_memory_op,
 )
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
+from weightline.ml.train.setup import Setup
+from weightline.ml.train.strategies.ddp import prepare_ddp
 from weightline.ml.train.strategies.deepspeed_ops import cache_compiled_ops
+from weightline.ml.train.strategies.fsdp import shard_for_training
 from weightline.recipe.compute import is_fsdp
 
 CONFIG_FILE = "deepspeed.json"
@@ -34,8 +37,18 @@ def start_strategy(
             arguments["bf16"] = True  # DeepSpeed casts the model to its own precision.
         return arguments | {"deepspeed": copy.deepcopy(options.deepspeed)}
     if is_fsdp(options.strategy):
-        return arguments | _start_fsdp(work.rank_info)
+        added = _start_fsdp(work.rank_info)
+        accelerator = arguments.get("accelerator_config", {}) | added.pop("accelerator_config", {})
+        return arguments | added | {"accelerator_config": accelerator}
     return arguments
+
+
+def apply_strategy(trainer: Any, setup: Setup) -> None:
+    """For a trainer whose model is complete, and that has no optimizer yet."""
+    if trainer.is_fsdp_enabled:
+        shard_for_training(trainer, setup.mesh, setup.work.report.advance)
+    elif setup.options.strategy == "ddp" and setup.work.rank_info.world_size > 1:
+        prepare_ddp(trainer)
 
 
 def verify_strategy(trainer: Any, options: TrainingOptions, work: BuildContext) -> None:
@@ -54,7 +67,7 @@ class _StrategyCheck(TrainerCallback):
         trainer, strategy, work = self._trainer, self._strategy, self._work
         parameters = list(trainer.model.parameters())
         if is_fsdp(strategy):
-            applied = any(hasattr(parameter, "to_local") for parameter in parameters)
+            applied = all(hasattr(parameter, "to_local") for parameter in parameters)
         elif strategy.startswith("zero"):
             stage = getattr(trainer.model_wrapped, "zero_optimization_stage", lambda: None)()
             sharded = all(map(is_zero3_sharded, parameters))
@@ -98,11 +111,13 @@ def _start_fsdp(rank_info: RankInfo) -> dict[str, Any]:
     _group_of_one(rank_info)
     # A whole state dict is what puts a loadable model into every checkpoint.
     arguments = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
-    if rank_info.uses_gpus:
-        return arguments
-    # Torch shards on CPUs as well, but accelerate asks it to only if it believes in GPUs.
-    PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
-    return arguments | {"accelerator_config": {"use_configured_state": True}}
+    # Or every rank would hold all gradients, whole, until a step's last micro-batch.
+    accelerator: dict[str, Any] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+    if not rank_info.uses_gpus:
+        # Torch shards on CPUs as well, but accelerate asks it to only if it believes in GPUs.
+        PartialState(cpu=True).distributed_type = DistributedType.MULTI_GPU
+        accelerator["use_configured_state"] = True
+    return arguments | {"accelerator_config": accelerator}
 
 
 def _group_of_one(rank_info: RankInfo) -> None:

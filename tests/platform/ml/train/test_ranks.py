@@ -1,0 +1,124 @@
+"""What the ranks hold and send under each strategy, in bfloat16 and with accumulation."""
+
+import pytest
+import torch
+
+from support.families import save_family
+from support.ranks import forked_ranks
+from support.stages import Workshop, prose
+from support.tuning import ANSWERS, LABELLED, PAIRS
+from weightline.recipe.compute import is_fsdp
+
+pytestmark = pytest.mark.slow
+
+REWARD = """
+def first_token(completion_ids, **_):
+    return [ids[0] % 2 for ids in completion_ids]
+"""
+ROWS = {"sft": ANSWERS, "dpo": PAIRS, "kto": LABELLED, "grpo": ANSWERS}
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    shop = Workshop(tmp_path_factory.mktemp("ranks"))
+    shop.write("pretrain.txt", prose(100))
+    shop.write("reward.py", REWARD)
+    for objective, rows in ROWS.items():
+        shop.write(f"{objective}.jsonl", "".join(rows[:40]))
+
+    with forked_ranks() as on_ranks:
+
+        def train(strategy, family, objective, *, nodes=1, dtype="bfloat16", flash=False, **keys):
+            if not (folder := shop.root / family.replace(" ", "")).exists():
+                save_family(family, folder)
+            usual = {"max_steps": 2, "global_batch_size": 8, "max_length": 64, "logging_steps": 1}
+            recipe = shop.recipe(
+                data={"files": f"{objective}.*", "validation": 0.1},
+                model={"from": f"./{folder.name}", "dtype": dtype},
+                train=usual | {"objective": objective, "lr_scheduler_type": "constant"} | keys,
+                compute={"strategy": strategy, "nodes": nodes}
+                | {"processes_per_node": 2, "micro_batch_size": 1},
+            )
+            return on_ranks(shop, recipe, like_flash_attention=flash)
+
+        yield train
+
+
+def moves(rank):
+    return torch.cat([(rank.end[name] - rank.start[name]).flatten() for name in rank.start])
+
+
+def curve(rank, name):
+    return [entry[name] for entry in rank.history if name in entry]
+
+
+def assert_alike(trained, ddp, cosine, rel):
+    torch.testing.assert_close(trained.start, ddp.start, atol=0, rtol=0)
+    assert torch.cosine_similarity(moves(trained), moves(ddp), dim=0, eps=0) > cosine
+    # Adam would hide a gradient of the wrong scale from the weights.
+    assert curve(trained, "grad_norm") == pytest.approx(curve(ddp, "grad_norm"), rel=rel)
+    assert len(curve(ddp, "grad_norm")) == 2
+
+
+SMALL_STEPS = {"learning_rate": 1e-6, "max_length": 16, "flash": True}
+
+
+@pytest.fixture(scope="module")
+def ddp(train):
+    return train("ddp", "Qwen3", "pretrain", **SMALL_STEPS)[0]
+
+
+def test_ddp_keeps_small_updates_and_does_not_search_a_dense_model(ddp):
+    assert moves(ddp).count_nonzero() > 0.95 * len(moves(ddp))
+    assert ddp.gradient_dtypes == {torch.float32}
+    assert ddp.gradients_held == len(moves(ddp))
+    assert ddp.searches is False
+
+
+@pytest.mark.parametrize(
+    ("strategy", "nodes"), [("fsdp", 1), ("hsdp", 2), ("zero2", 1), ("zero3", 1)]
+)
+def test_small_updates_are_kept_and_gradients_stay_sharded(train, ddp, strategy, nodes):
+    first, *_, last = train(strategy, "Qwen3", "pretrain", nodes=nodes, **SMALL_STEPS)
+
+    assert_alike(first, ddp, cosine=0.95, rel=0.02)
+    assert moves(first).count_nonzero() > 0.95 * len(moves(first))
+    assert torch.equal(moves(first), moves(last))
+    assert first.gradients_held <= len(moves(first)) / 2
+    if is_fsdp(strategy):
+        assert {dtype for _, dtype, _ in first.reductions} == {torch.float32}
+    if strategy == "hsdp":
+        assert first.details["parameters_on_rank_0"] == len(moves(first)) / 2
+        assert {is_last for name, _, is_last in first.reductions if name == "all_reduce"} == {True}
+
+
+@pytest.mark.parametrize(
+    ("family", "objective", "keys"),
+    [
+        ("Qwen3 MoE", "dpo", {"dtype": "float32"}),
+        ("Gemma 3", "sft", {"dtype": "float32", "activation_checkpointing": True}),
+        # Its first pass is the reference's, with the adapter off.
+        ("Llama 3", "kto", {"lora": {"r": 2}, "bf16": True}),
+    ],
+)
+def test_fsdp_tunes_as_ddp_does(train, family, objective, keys):
+    ddp, fsdp = (train(each, family, objective, **keys)[0] for each in ("ddp", "fsdp"))
+
+    is_narrow = "lora" in keys
+    assert_alike(fsdp, ddp, cosine=0.9 if is_narrow else 0.999, rel=0.05 if is_narrow else 1e-3)
+    assert fsdp.frozen_dtypes == ({torch.bfloat16} if is_narrow else set())
+    assert ddp.searches == (family == "Gemma 3")
+    if objective == "dpo":
+        assert fsdp.reference_units == 4
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["whole", "lora"])
+def test_fsdp_generates_as_ddp_does_though_ranks_end_at_different_lengths(train, lora):
+    keys = {"rewards": {"reward.py:first_token": 1}, "beta": 0.1, "num_generations": 2}
+    keys |= {"global_batch_size": 4, "max_completion_length": 24, "dtype": "float32"}
+    keys |= {"generation_kwargs": {"eos_token_id": list(range(40))}, "lora": lora}
+
+    ddp, fsdp = (train(each, "Llama 3", "grpo", **keys)[0] for each in ("ddp", "fsdp"))
+
+    assert_alike(fsdp, ddp, cosine=0.99, rel=1e-3)
+    assert getattr(fsdp, "reference_units", 0) == (0 if lora else 4)
