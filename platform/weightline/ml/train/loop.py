@@ -23,7 +23,7 @@ from weightline.ml.train.muon import make_muon
 from weightline.ml.train.rank_agreement import Peers, measure_all_reduce
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup, Trainable, dimensions_of_start
-from weightline.ml.train.strategies.launch import apply_strategy, start_strategy, verify_strategy
+from weightline.ml.train.strategies.launch import start_strategy, verify_strategy
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
 from weightline.store.manifest import Metrics
@@ -117,7 +117,7 @@ def _prepared_trainer(setup: Setup) -> Any:
         ) from error
     if params.lora and params.token_rows:
         train_only_token_rows(trainer, params.lora, params.token_rows)
-    apply_strategy(trainer, setup)
+    setup.apply_strategy(trainer)
     if uses_muon:
         trainer.optimizer = make_muon(trainer)
     return trainer

@@ -60,6 +60,16 @@ class Setup:
             shard(model, self.mesh, compute_dtype_of(self.arguments), self.work.report.advance)
         return model
 
+    def apply_strategy(self, trainer: Any) -> None:
+        """For a trainer whose model is complete, and that has no optimizer yet."""
+        from weightline.ml.train.strategies.ddp import prepare_ddp
+        from weightline.ml.train.strategies.fsdp import shard_for_training
+
+        if trainer.is_fsdp_enabled:
+            shard_for_training(trainer, self.mesh, self.work.report.advance)
+        elif self.options.strategy == "ddp" and self.work.rank_info.world_size > 1:
+            prepare_ddp(trainer)
+
     @functools.cached_property
     def mesh(self) -> Any:
         """The ranks as FSDP arranges them. Ask only once the trainer's arguments are made."""

@@ -17,10 +17,7 @@ from weightline.ml.train.library_internals import (
     skip_shared_memory_op,
 )
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
-from weightline.ml.train.setup import Setup
-from weightline.ml.train.strategies.ddp import prepare_ddp
 from weightline.ml.train.strategies.deepspeed_ops import cache_compiled_ops
-from weightline.ml.train.strategies.fsdp import shard_for_training
 from weightline.recipe.compute import is_fsdp
 
 CONFIG_FILE = "deepspeed.json"
@@ -41,14 +38,6 @@ def start_strategy(
         accelerator = arguments.get("accelerator_config", {}) | added.pop("accelerator_config", {})
         return arguments | added | {"accelerator_config": accelerator}
     return arguments
-
-
-def apply_strategy(trainer: Any, setup: Setup) -> None:
-    """For a trainer whose model is complete, and that has no optimizer yet."""
-    if trainer.is_fsdp_enabled:
-        shard_for_training(trainer, setup.mesh, setup.work.report.advance)
-    elif setup.options.strategy == "ddp" and setup.work.rank_info.world_size > 1:
-        prepare_ddp(trainer)
 
 
 def verify_strategy(trainer: Any, options: TrainingOptions, work: BuildContext) -> None:
