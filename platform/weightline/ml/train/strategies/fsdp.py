@@ -63,12 +63,34 @@ def shard(
 def shard_for_training(trainer: Any, mesh: DeviceMesh, on_progress: Callable[[], None]) -> None:
     """For a trainer that has no optimizer yet. accelerate leaves a sharded model as it is."""
     model, given = trainer.model, trainer.args
+    # Sharding widens what is trained, and the finished model is rounded back.
+    trainer.loaded_dtypes = {name: each.dtype for name, each in model.state_dict().items()}
     shard(model, mesh, compute_dtype_of({"bf16": given.bf16, "fp16": given.fp16}), on_progress)
     settle_fsdp_dtypes(model)
+    _keep_parameters_of_optimizer(trainer)
     # Each token gathers the layers, so a rank whose completions have ended must go on with them.
     model.generate = functools.partial(model.generate, synced_gpus=True)
     if mesh.ndim == 2:
         _reduce_across_nodes_once_a_step(trainer)
+
+
+def _keep_parameters_of_optimizer(trainer: Any) -> None:
+    """accelerate looks each one up again by its address, which all empty shards have in common.
+
+    A rank has such shards where there are more ranks than rows, as in an adapter.
+    """
+    prepare = trainer.accelerator.prepare
+
+    def keeping(*args: Any, **kwargs: Any) -> Any:
+        optimizers = [each for each in args if isinstance(each, torch.optim.Optimizer)]
+        before = [list(group["params"]) for each in optimizers for group in each.param_groups]
+        prepared = prepare(*args, **kwargs)
+        groups = (group for each in optimizers for group in each.param_groups)
+        for group, parameters in zip(groups, before, strict=True):
+            group["params"] = parameters
+        return prepared
+
+    trainer.accelerator.prepare = keeping
 
 
 def _reduce_across_nodes_once_a_step(trainer: Any) -> None:
