@@ -25,6 +25,17 @@ def peak_tensor_bytes():
         yield peak
 
 
+@contextlib.contextmanager
+def peak_of_block():
+    """The list that it yields gets the most that this thread had added at once."""
+    import torch
+
+    peak = []
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        yield peak
+    peak.append(_peak(profile.kineto_results.experimental_event_tree()))
+
+
 def _peak(events):
     """By address, so that freeing what an earlier training left counts for nothing."""
     live, now, peak = {}, 0, 0

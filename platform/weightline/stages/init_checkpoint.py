@@ -20,6 +20,7 @@ from weightline.job.stage import (
 from weightline.ml.export import chat_defaults
 from weightline.ml.models.architecture import Architecture, check_model
 from weightline.ml.models.context_length import check_length, context_of
+from weightline.ml.models.files import MODEL_SHARDS
 from weightline.ml.models.pretrained import (
     Pretrained,
     locate,
@@ -171,6 +172,8 @@ def _from_checkpoint(
 
 
 def _is_of_the_model(file: StoredFile) -> bool:
+    if file.path.startswith(f"{MODEL_SHARDS}/"):
+        return True
     return "/" not in file.path and any(fnmatch.fnmatch(file.path, each) for each in _MODEL_FILES)
 
 

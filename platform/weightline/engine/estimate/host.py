@@ -11,8 +11,8 @@ _CHECKPOINTS_ON_A_NODE = 3
 
 
 def checkpoint_bytes(work: Workload) -> float:
-    # FSDP, and ZeRO below stage 3, write the weights a second time in a format of their own.
-    copies = 1 if work.strategy == "ddp" or work.zero_stage == 3 else 2
+    # Below stage 3, ZeRO writes the weights a second time in a format of its own.
+    copies = 1 if work.zero_stage in (None, 3) else 2
     return work.trained * (copies * work.trained_bytes + optimizer_bytes(work))
 
 

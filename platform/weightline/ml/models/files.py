@@ -20,6 +20,8 @@ Part = Literal["tokenizer", "model"]
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SHARD_SIZE = "5GB"
+MODEL_SHARDS = "shards/model"
+"""The folder in which a checkpoint of FSDP has its weights."""
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
@@ -110,6 +112,11 @@ class AdapterBase(NamedTuple):
     name: str
     """A hub name or a path, as the adapter has it."""
     revision: str | None
+
+
+def is_sharded(checkpoint: Path) -> bool:
+    """Whether its weights must be joined before anything else can load them."""
+    return (checkpoint / MODEL_SHARDS).exists()
 
 
 def is_adapter(folder: Path) -> bool:

@@ -21,6 +21,7 @@ from weightline.ml.models.files import (
     SHARD_SIZE,
     TEMPLATE_FILE,
     WEIGHTS_INDEX,
+    is_sharded,
     link_into,
     needed_files,
     pass_on,
@@ -29,6 +30,7 @@ from weightline.ml.models.loading import WrongWeights, load_model, quietly
 from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained
 from weightline.ml.models.probe import PROBE_FILE, record_probe
+from weightline.ml.models.saved_step import join_shards
 from weightline.ml.models.tokenizer_files import check_tokens, load_tokenizer, sample_of_tokens
 from weightline.recipe.section import KeyProblems
 from weightline.store.manifest import Manifest, StoredFile
@@ -67,8 +69,11 @@ def copy_existing(source: Pretrained, work: BuildContext) -> Any:
     if given and (saved := work.options.get("checkpoint")):
         given = given.beside([StoredFile.model_validate(file) for file in saved])
     folder = given.folder() if given else fetch_pretrained(source, work, "model")
+    stored = given.files if given else {}
+    if work.options.get("checkpoint") and is_sharded(folder):
+        folder, stored = join_shards(folder, source.trust_remote_code, work), {}
     model = _load(folder, source)
-    own_tokens, stored = _own_tokens(source, folder, work), given.files if given else {}
+    own_tokens = _own_tokens(source, folder, work)
     check_tokens(own_tokens, work.inputs["tokenizer"].folder())
     if grown := _with_new_rows(folder, len(model.get_input_embeddings().weight), own_tokens, work):
         del model

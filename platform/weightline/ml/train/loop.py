@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.trainer_callback import PrinterCallback
 
-from weightline.base.errors import InputError
+from weightline.base.errors import Diverged, InputError
 from weightline.job.build_context import BuildContext
 from weightline.job.node import StoppedEarly
 from weightline.ml.train.callbacks.checkpoint import (
@@ -20,6 +20,7 @@ from weightline.ml.train.device import MasterWeights
 from weightline.ml.train.earlier_release import MASTER_WEIGHTS_MARK
 from weightline.ml.train.lora import add_dropout, train_only_token_rows
 from weightline.ml.train.muon import make_muon
+from weightline.ml.train.random_state import NewRandomState
 from weightline.ml.train.rank_agreement import Peers, measure_all_reduce
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup, Trainable, dimensions_of_start
@@ -52,10 +53,15 @@ def train(
     # After each step and each save they run in this order, and rely on it.
     for callback in (peers, divergence, metrics, schedule, master_weights, validation, handover):
         trainer.add_callback(callback)
+    trainer.add_callback(NewRandomState(resumed, work))
     trainer.remove_callback(PrinterCallback)
 
     if not resumed or resumed.step != params.max_steps:
-        trainer.train(resume_from_checkpoint=str(resume_folder) if resumed else None)
+        try:
+            trainer.train(resume_from_checkpoint=str(resume_folder) if resumed else None)
+        except Diverged:  # All ranks raise it, so the last good save can still be finished.
+            handover.wait()
+            raise
         if trainer.state.global_step < params.max_steps:
             raise StoppedEarly(f"saved at step {trainer.state.global_step}")
     elif work.rank_info.rank == 0:  # From the final checkpoint, Trainer would take a step too many.

@@ -37,7 +37,7 @@ class Peers(TrainerCallback):
 
     def __init__(self) -> None:
         several = dist.is_initialized() and dist.get_world_size() > 1
-        self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if several else None
+        self._group = new_cpu_group() if several else None
         self._step_sums: list[StepSum] = []
 
     def sum_each_step(self, own_count: Callable[[int], int]) -> StepSum:
@@ -64,6 +64,10 @@ class Peers(TrainerCallback):
         tensor = torch.tensor(counts, dtype=torch.int64)
         dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
+
+
+def new_cpu_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def measure_all_reduce(work: BuildContext) -> Metrics:

@@ -8,7 +8,7 @@ from weightline.base.errors import StageFailed
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import PlanContext, Request, Role, StageRef, Wanted
 from weightline.ml.data.sources.local import sweep
-from weightline.ml.models.files import pass_on
+from weightline.ml.models.files import is_sharded, pass_on
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained, locate
 from weightline.recipe.recipe import Recipe
 from weightline.stages.external import stage_selection
@@ -84,6 +84,10 @@ class CommandInit(OneShot):
             given = start.folder()
         elif params.pretrained:
             given = fetch_pretrained(params.pretrained, work, "model")
+        if params.step and given and is_sharded(given):
+            from weightline.ml.models.saved_step import join_shards
+
+            given = join_shards(given, False, work)
         if params.step:
             adapter.restore(Run({"output": str(given)}), params.step)
         if params.command:

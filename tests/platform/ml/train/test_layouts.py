@@ -10,7 +10,7 @@ from weightline.engine.plan import decide_by_key
 from weightline.engine.resolver import Resolver
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
-from weightline.job.task import attempts
+from weightline.job.task import Layout, attempts
 from weightline.ml.objectives import pretrain
 from weightline.ml.train import loop
 from weightline.ml.train.settings import TrainingOptions
@@ -39,7 +39,7 @@ def interrupted(lab, saved, wanted, step=10):
     ("saved", "wanted"),
     [
         (("zero3", 2), ("zero3", 4)),
-        (("fsdp", 2), ("fsdp", 4)),
+        (("fsdp", 2), ("ddp", 2)),
         (("ddp", 2), ("zero2", 2)),
         (("zero3", 2), ("ddp", 2)),
     ],
@@ -60,6 +60,8 @@ def test_a_checkpoint_of_another_layout_is_refused_before_any_job(lab, saved, wa
     [
         (("zero3", 2), ("zero3", 2), 10),
         (("ddp", 1), ("ddp", 4), 10),
+        (("fsdp", 2), ("fsdp", 4), 10),
+        (("hsdp", 4), ("fsdp", 1), 10),
         (("zero3", 2), ("ddp", 1), 30),
     ],
 )
@@ -67,6 +69,13 @@ def test_a_checkpoint_that_can_be_loaded_is_not_refused(lab, saved, wanted, step
     task = interrupted(lab, saved, wanted, step)
 
     assert stage_named("weights").check_resume(task, lab.project.store) is None
+
+
+def test_an_optimizer_that_cannot_update_shards_is_refused_before_any_job(lab):
+    lab.recipe(train={"optim": "adamw_8bit"}, compute={"strategy": "fsdp", "gpus_per_node": 0})
+
+    with pytest.raises(InputError, match=r"train\.optim is adamw_8bit, which can't update the sh"):
+        stage_named("weights").check_layout(lab.project.recipe("tiny"), Layout())
 
 
 def test_a_node_fetches_no_other_nodes_optimizer_shards():

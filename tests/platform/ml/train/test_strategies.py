@@ -93,9 +93,9 @@ def test_each_strategy_shards_and_trains_like_ddp(lab, ddp, with_op_cache, strat
     held = trained.manifest.details["parameters_on_rank_0"]
     assert held / whole == pytest.approx(0.5 if shards_weights else 1, abs=0.01)
     halfway = {file.path: file for file in checkpoints(lab)[0].files}
-    saved = load_file(trained.path(halfway["model.safetensors"]))
-    assert {name: tensor.shape for name, tensor in saved.items()} == shapes
     if strategy != "fsdp":
+        saved = load_file(trained.path(halfway["model.safetensors"]))
+        assert {name: tensor.shape for name, tensor in saved.items()} == shapes
         assert sum(name.endswith("optim_states.pt") for name in halfway) == 2
         assert trained.config["zero_optimization"]["stage"] == int(strategy[4])
         assert trained.config["gradient_accumulation_steps"] == 4

@@ -1,6 +1,7 @@
 """A training's checkpoints: which one it resumes, when it saves, and what becomes of a save.
 
-The trainer writes the files, and the node's agent uploads them. The last one is the artifact.
+The trainer writes the files, or under FSDP each rank its own, and the node's agent uploads them.
+The last one is the artifact.
 """
 
 import fnmatch
@@ -20,9 +21,12 @@ from weightline.ml.models.probe import PROBE_FILE, record_probe
 from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.library_internals import attention_of, remove_autocast
 from weightline.ml.train.lora import normalise_adapter_config
+from weightline.ml.train.random_state import without_unused_random_states
 from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.setup import Setup
+from weightline.ml.train.sharded_state import ShardedState, fetch_own_shards
 from weightline.ml.train.strategies.choice import needed_to_resume, stand_in_for_other_shards
+from weightline.recipe.compute import is_fsdp
 from weightline.store.cache import link_or_copy
 from weightline.store.checkpoints import Checkpoint, Save
 
@@ -46,8 +50,12 @@ def fetch_checkpoint(work: BuildContext, peers: Peers, folder: Path) -> Checkpoi
         damaged = False
         try:
             if rank_info.local_rank == 0:
-                recovery.fetch(checkpoint, folder, lambda file: needed_to_resume(file, ranks))
-                stand_in_for_other_shards(checkpoint, folder, ranks)
+                own = without_unused_random_states(checkpoint, ranks, rank_info.world_size)
+                if is_fsdp(own.strategy):
+                    fetch_own_shards(own, folder, ranks, work)
+                else:
+                    recovery.fetch(own, folder, lambda file: needed_to_resume(file, ranks))
+                    stand_in_for_other_shards(own, folder, ranks)
         except DamagedFile as error:
             work.report.warn(f"Skipping the checkpoint of step {checkpoint.step}: {error}")
             recovery.discard(checkpoint)
@@ -153,29 +161,51 @@ class CheckpointHandover(TrainerCallback):
     ) -> None:
         self._trainer, self._setup = trainer, setup
         self._metrics, self._schedule = metrics, schedule
+        self._sharded = ShardedState(trainer, setup) if is_fsdp(setup.options.strategy) else None
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self._sharded:
+            self._sharded.raise_if_failed()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, work = state.global_step, self._setup.work
-        folder = Path(args.output_dir, f"checkpoint-{step}")
-        if self._setup.params.lora and work.rank_info.rank == 0:
-            normalise_adapter_config(folder)
-        if step == state.max_steps:
-            probe = self._probe()
-            if work.rank_info.rank == 0:
-                save_file(probe, folder / PROBE_FILE)
-                keep_model(folder, work)
-        if work.rank_info.local_rank == 0 and work.recovery:
-            save = Save(
-                step=step,
-                metrics=self._metrics.totals,
-                strategy=self._setup.options.strategy,
-                world_size=work.rank_info.world_size,
-            )
-            work.recovery.hand_over(folder, save)
+        folder, is_last = Path(args.output_dir, f"checkpoint-{step}"), step == state.max_steps
+        save = Save(
+            step=step,
+            metrics=dict(self._metrics.totals),
+            strategy=self._setup.options.strategy,
+            world_size=work.rank_info.world_size,
+        )
+        if self._sharded and not is_last:
+            self._sharded.save_in_background(folder, lambda: self._hand_over(folder, save))
+            if control.should_training_stop:
+                self._sharded.wait()
+        else:
+            if self._sharded:  # No step follows the last, so the model is all that it needs.
+                self._sharded.save_model(folder)
+            self._hand_over(folder, save, self._probe() if is_last else None)
         self._metrics.charge("saves")
         self._schedule.restart_timer()
         work.report.advance()
         work.report.heartbeat()  # So that the time which this checkpoint keeps is on record.
+
+    def wait(self) -> None:
+        """Until a save that is being written has gone to the agent."""
+        if self._sharded:
+            self._sharded.wait()
+
+    def _hand_over(
+        self, folder: Path, save: Save, probe: dict[str, torch.Tensor] | None = None
+    ) -> None:
+        """Only the last checkpoint has a probe."""
+        work = self._setup.work
+        if self._setup.params.lora and work.rank_info.rank == 0:
+            normalise_adapter_config(folder)
+        if probe and work.rank_info.rank == 0:
+            save_file(probe, folder / PROBE_FILE)
+            keep_model(folder, work)
+        if work.rank_info.local_rank == 0 and work.recovery:
+            work.recovery.hand_over(folder, save)
 
     def _probe(self) -> dict[str, torch.Tensor]:
         model = self._trainer.model.eval()

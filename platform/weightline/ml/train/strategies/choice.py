@@ -10,7 +10,7 @@ from weightline.job.task import Layout, Task
 from weightline.ml.train.settings import AutoBounds, micro_batch_size
 from weightline.ml.train.strategies.deepspeed_file import AUTO, BATCH_KEYS, DeepSpeedFile
 from weightline.ml.train.workload import recomputes
-from weightline.recipe.compute import AUTO_STRATEGY
+from weightline.recipe.compute import AUTO_STRATEGY, is_fsdp
 from weightline.recipe.recipe import Recipe
 from weightline.store.checkpoints import Checkpoint, Checkpoints
 from weightline.store.manifest import StoredFile
@@ -18,6 +18,7 @@ from weightline.store.store import Store
 
 _OPTIMIZER_SHARD = re.compile(r"global_step\d+/(?:bf16_)?zero_pp_rank_(\d+)_\w+_optim_states\.pt")
 _CHECKPOINTING = re.compile(r"(activation|gradient)_checkpointing(_kwargs)?")
+_BITSANDBYTES_OPTIMIZER = re.compile(r"^paged_|^lion_|bnb|(?<!torch)_8bit")
 _GPU_OPTIMIZERS = ("lamb", "onebitadam", "onebitlamb", "zerooneadam")
 _GPU_FEATURES = ("zero_quantized_weights", "zero_quantized_gradients")
 
@@ -54,6 +55,7 @@ class Strategy:
             return None
         recipe, is_open = self.recipe, self.leaves_checkpointing_open
         can_shard = layout.gpus_per_node > 0 and not recipe.model.load_in_4bit
+        can_shard &= fsdp_can_run(recipe.train.trainer_arguments.get("optim"))
         return AutoBounds(
             strategies=auto_strategies(layout.nodes, layout.processes_per_node, can_shard),
             micro_batch_size=recipe.compute.micro_batch_size,
@@ -94,6 +96,13 @@ class Strategy:
         return size
 
     def check_machines(self, layout: Layout) -> None:
+        optimizer = self.recipe.train.trainer_arguments.get("optim")
+        if is_fsdp(self.name) and not fsdp_can_run(optimizer):
+            raise self.recipe.error(
+                "train.optim",
+                f"is {optimizer}, which can't update the sharded weights of {self.name}. "
+                "Remove it, or use compute.strategy: ddp.",
+            )
         if not layout.gpus_per_node:
             raise_together(self._needing_a_gpu())
 
@@ -113,6 +122,11 @@ class Strategy:
         for key in (f"zero_optimization.{feature}" for feature in _GPU_FEATURES):
             if file.literal(key):
                 yield file.problem(key, advice)
+
+
+def fsdp_can_run(optimizer: str | None) -> bool:
+    """The kernels of bitsandbytes take no sharded tensors."""
+    return not _BITSANDBYTES_OPTIMIZER.search(optimizer or "")
 
 
 def auto_strategies(nodes: int, processes_per_node: int, can_shard: bool) -> list[str]:
@@ -146,8 +160,8 @@ def check_layout_can_resume(task: Task, store: Store) -> None:
     if not (complete := Checkpoints(store, task.key, task.generation).complete()):
         return
     saved, strategy, workers = complete[-1], task.options["strategy"], task.layout.world_size
-    # Only under DDP is the optimizer's state the same on any number of processes.
     fits = saved.strategy == strategy and (strategy == "ddp" or saved.world_size == workers)
+    fits |= is_fsdp(saved.strategy) and is_fsdp(strategy)  # Shards are cut anew as they load.
     if not fits and saved.step < task.params["max_steps"]:  # Of the last, only the model is read.
         before = _layout(saved.strategy, saved.world_size)
         raise InputError(

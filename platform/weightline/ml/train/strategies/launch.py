@@ -98,8 +98,7 @@ def _start_fsdp(rank_info: RankInfo) -> dict[str, Any]:
     from accelerate import DistributedType, PartialState
 
     _group_of_one(rank_info)
-    # A whole state dict is what puts a loadable model into every checkpoint.
-    arguments = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
+    arguments = {"fsdp": True, "fsdp_config": {"version": 2}}
     # Or every rank would hold all gradients, whole, until a step's last micro-batch.
     accelerator: dict[str, Any] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     if not rank_info.uses_gpus:

@@ -1,0 +1,28 @@
+"""Makes an ordinary model of a sharded checkpoint, tensor by tensor."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, GenerationConfig
+
+from weightline.job.build_context import BuildContext
+from weightline.ml.models.files import MODEL_SHARDS, link_into
+from weightline.ml.models.loading import auto_class, quietly
+from weightline.ml.models.shards import Shards
+from weightline.ml.models.writing import write_model
+
+
+def join_shards(checkpoint: Path, trust_remote_code: bool, work: BuildContext) -> Path:
+    """Return the model's folder."""
+    folder = work.scratch / "joined"
+    with quietly(), torch.device("meta"):
+        trust = {"trust_remote_code": trust_remote_code}
+        config = AutoConfig.from_pretrained(checkpoint, **trust)
+        model = auto_class(config.model_type).from_config(config, **trust)
+    if (checkpoint / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(checkpoint)
+    shards = Shards(checkpoint / MODEL_SHARDS)
+    write_model(model, lambda name, _: shards.whole(name), folder, work.report.advance)
+    code = [path.name for path in checkpoint.glob("*.py") if not (folder / path.name).exists()]
+    link_into(folder, checkpoint, code)
+    return folder
