@@ -16,11 +16,18 @@ from weightline.engine.execute import execute
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.job.node import Node, Recovery, StoppedEarly
+from weightline.job.task import Task
 from weightline.ml.train.library_internals import collectives_entered
 from weightline.runtime.worker.faults import CommandFailed, Unfinished, describe_fault
 from weightline.runtime.worker.launcher import AGENT_VARIABLE, SERVER_VARIABLE
-from weightline.runtime.worker.machine import describe_machine, inspect_machine, require_gpus
+from weightline.runtime.worker.machine import (
+    describe_machine,
+    inspect_machine,
+    only_gpus,
+    require_gpus,
+)
 from weightline.runtime.worker.uploaders import spool_writer
+from weightline.stages import stage_named
 
 _HEARTBEAT_SECONDS = 1.0
 
@@ -74,11 +81,24 @@ def _run(node: Node, rank_info: RankInfo, report: Reporter) -> bool:
 
 
 def _check_machine(node: Node, rank_info: RankInfo) -> None:
+    wanted = gpus_to_use(node.task)
+    # Before CUDA starts, which reads them once. A user's command inherits them.
+    os.environ.update(only_gpus(wanted, os.environ))
     machine = inspect_machine(rank_info.uses_gpus)
     if rank_info.local_rank == 0:
         print(f"Node {node.index} on {describe_machine(machine)}", flush=True)
-        node.attempt.record_machine(node.index, machine)
-    require_gpus(machine, node.task.layout.gpus_per_node)
+        idle = machine.gpus[-1:] * (node.task.layout.gpus_per_node - wanted)  # They cost the same.
+        held = machine.model_copy(update={"gpus": machine.gpus + idle})
+        node.attempt.record_machine(node.index, held)
+    require_gpus(machine, wanted)
+
+
+def gpus_to_use(task: Task) -> int:
+    """On each node. A trainer that saw more than it has processes would start nn.DataParallel."""
+    stage, layout = stage_named(task.stage), task.layout
+    if stage.trains and not stage.back_end_of(task).starts_own_processes(task):
+        return min(layout.gpus_per_node, layout.processes_per_node)
+    return layout.gpus_per_node
 
 
 def _beat(report: Reporter) -> None:

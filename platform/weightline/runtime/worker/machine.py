@@ -1,10 +1,12 @@
 """What a node has to work with, checked before any of it is used."""
 
 import contextlib
+import itertools
 import os
 import platform
 import socket
 from collections import Counter
+from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 
 from weightline import __version__
@@ -12,10 +14,26 @@ from weightline.base.errors import StageFailed
 from weightline.base.units import format_bytes
 from weightline.store.manifest import Machine
 
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
 
 def host_name() -> str:
     """In a pod, the machine's name is not the hostname."""
     return os.environ.get("WEIGHTLINE_HOST") or socket.gethostname()
+
+
+def listed_gpus(text: str) -> list[str]:
+    """Indexes, UUIDs or MIG ids. As for CUDA, the list ends at an entry that is none."""
+    entries = (entry.strip() for entry in text.split(","))
+    return list(itertools.takewhile(lambda entry: entry not in ("", "-1", "NoDevFiles"), entries))
+
+
+def only_gpus(count: int, env: Mapping[str, str]) -> dict[str, str]:
+    """The variables that leave a process the first `count` of the GPUs that `env` shows."""
+    # AMD's runtime heeds both, and its own first.
+    given = {name: env[name] for name in _VISIBLE if name in env}
+    given = given or {_VISIBLE[0]: ",".join(map(str, range(count)))}
+    return {name: ",".join(listed_gpus(text)[:count]) for name, text in given.items()}
 
 
 def inspect_machine(with_gpus: bool) -> Machine:

@@ -16,6 +16,7 @@ from weightline.base.processes import is_alive, kill_all, signal_name
 from weightline.job.events import Reporter
 from weightline.job.node import Node
 from weightline.job.task import Cause, Server
+from weightline.runtime.worker.machine import only_gpus
 
 _CHECK_SECONDS = 5.0
 # A busy server may miss a few checks.
@@ -83,6 +84,7 @@ class ServerProcess:
         values = {"{host}": self._host, "{port}": str(self._port), **folders}
         command = [server.python or sys.executable, *(values.get(w, w) for w in server.arguments)]
         own = {name: values.get(value, value) for name, value in server.env.items()}
+        gpus = only_gpus(server.gpus, os.environ)
         self._node.log(f"Starting the {server.name} server: {shlex.join(command)}")
         self._report.emit("serving", name=server.name, state="starting")
         self._report.note(f"Starting the {server.name} server. The trainers wait for it.")
@@ -90,7 +92,7 @@ class ServerProcess:
             with self._node.output.open("ab") as output:
                 return psutil.Popen(
                     command,
-                    env={"PYTHONUNBUFFERED": "1", **own, **os.environ},
+                    env={"PYTHONUNBUFFERED": "1", **own, **os.environ, **gpus},
                     cwd=self._node.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
