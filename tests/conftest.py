@@ -21,6 +21,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
+    WEIGHTLINE_PLAN_OFFLINE="1",
 )
 for name in ("DAGSTER_HOME", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)

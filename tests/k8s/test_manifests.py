@@ -9,6 +9,7 @@ import yaml
 
 from support.deployment import K8S
 from weightline.engine.project import Project
+from weightline.recipe.compute import LEAST_GRACE_SECONDS
 from weightline.runtime.clusters.kubernetes.checkup import PERMISSIONS
 
 
@@ -81,7 +82,7 @@ def test_every_recipe_is_shipped_and_has_time_to_save_after_terminate(instance, 
 
     assert shipped == [f"recipes/{name}.yaml" for name in project.recipe_names()]
     for name in project.recipe_names():
-        assert project.recipe(name).compute.grace_period < grace
+        assert (project.recipe(name).compute.grace_period or LEAST_GRACE_SECONDS) < grace
     assert grace < instance["run_monitoring"]["cancel_timeout_seconds"]
 
 

@@ -11,19 +11,22 @@ from weightline.base.errors import EmptyPartition, InputError, raise_together
 from weightline.base.units import format_duration
 from weightline.engine.estimate.duration import Measurements
 from weightline.engine.estimate.needs import Estimate, format_gb
-from weightline.engine.estimate.training import estimate
 from weightline.engine.graph import build_order
 from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import label
+from weightline.engine.placement import Clusters
 from weightline.engine.plan import Decision, make_plan
 from weightline.engine.project import NO_OVERRIDES
 from weightline.engine.resolver import Resolver
+from weightline.engine.sizing import Size, Sizer
+from weightline.job.stage import StageRef
 from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.gpus import GPUS
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import format_money
 from weightline.tracking.connection import without_credentials
 from weightline_jobs.cli import options
+from weightline_jobs.cli.machines import machines_json, print_machines
 from weightline_jobs.cli.output import count_of, print_json, print_table, printable, say
 from weightline_jobs.cli.running import skipped_json
 
@@ -60,12 +63,19 @@ def plan(
     plans, skipped, problems = {}, [], []
     last, local_files = options.last_stage(until, skip_export), Resolver(project).local_files
     measurements, recipes = Measurements(project.store), {}
+    sizes: dict[StageRef, Size] = {}
+    clusters = Clusters(project)
     for name in names:
         try:
             chosen = options.to_build(project, name, overrides, bool(recipe) and name != names[0])
             resolver = Resolver(project, name, chosen, fresh, keep_sources)
             resolver.local_files = local_files  # Each file is hashed once.
-            plans[name] = _plan(resolver, name, last), estimate(resolver, name, measurements)
+            resolver.clusters = clusters  # Each is asked once.
+            stages = _plan(resolver, name, last)
+            sizer = Sizer.for_plan(resolver, stages, measurements)
+            plans[name] = stages, sizer.estimate(name)
+            jobs = (each for each in stages if each.status == "build" and each.placement)
+            sizes |= {each.ref: sizer.size(each) for each in jobs}
             recipes[name] = resolver.recipe(name)
         except EmptyPartition as empty:
             say(f"Would be skipped: {empty}")
@@ -80,12 +90,17 @@ def plan(
         if not as_json:
             print("\n" * (number > 0), end="")
             _print(stages, size, recipes[name])
-        for warning in size.warnings if _trains(stages, name) else []:
+            print_machines(stages, sizes)
+        warnings = [
+            text for each in stages if each.ref in sizes for text in sizes[each.ref].warnings
+        ]
+        for warning in [*(size.warnings if _trains(stages, name) else []), *warnings]:
             sys.stdout.flush()
             say(f"warning: {warning}")
-    raise_together(problems)
+    sys.stdout.flush()
+    raise_together([*problems, *(text for each in sizes.values() for text in each.refusals)])
     if as_json:
-        print_json(_as_json(plans) | ({"skipped": skipped} if skipped else {}))
+        print_json(_as_json(plans, sizes) | ({"skipped": skipped} if skipped else {}))
 
 
 def _plan(resolver: Resolver, name: str, until: str | None) -> list[Decision]:
@@ -124,7 +139,7 @@ def _trains(stages: list[Decision], name: str) -> bool:
     return any(each.stage.trains and each.status == "build" for each in own)
 
 
-def _as_json(plans: Plans) -> dict[str, Any]:
+def _as_json(plans: Plans, sizes: dict[StageRef, Size]) -> dict[str, Any]:
     stages = {each.ref: each for decisions, _ in plans.values() for each in decisions}
     estimates = {name: dataclasses.asdict(size) for name, (_, size) in plans.items()}
     only = next(iter(estimates.values())) if len(estimates) == 1 else dataclasses.asdict(Estimate())
@@ -135,6 +150,7 @@ def _as_json(plans: Plans) -> dict[str, Any]:
             "stage": ref.stage,
             "status": each.status,
             "reason": each.reason,
+            "machines": machines_json(each, sizes[ref]) if ref in sizes else None,
         }
         for ref, each in stages.items()
     ]
@@ -238,6 +254,6 @@ def _beside(needs: Estimate) -> Iterator[tuple[str, str]]:
     if needs.checkpoint_gb is None:
         return
     memory, disk = format_gb(needs.host_memory_gb), format_gb(needs.scratch_gb)
-    yield "each node", f"{memory} of host memory, {disk} of scratch disk"
+    yield "each node", f"uses {memory} of host memory and {disk} of scratch disk"
     each, kept = format_gb(needs.checkpoint_gb), format_gb(needs.checkpoint_storage_gb)
     yield "checkpoints", f"{each} each, up to {kept} in the store"

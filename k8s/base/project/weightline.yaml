@@ -8,7 +8,7 @@ clusters:
     image: ${WEIGHTLINE_WORKER_IMAGE}
     service_account: weightline-worker
     secrets: [AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY] # Keys of store.env that workers get.
-    resources: {requests: {cpu: 250m, memory: 1Gi}} # Where a recipe's compute does not say.
+    resources: {requests: {cpu: 250m, memory: 1Gi}} # The least, and all for your own commands.
     pod_spec:
       enableServiceLinks: false
       securityContext:

@@ -10,6 +10,7 @@ from weightline.base.hashing import fingerprint
 from weightline.base.secrets import redact, secret_values
 from weightline.engine.plan import Decision, decide_all
 from weightline.engine.resolver import Resolver
+from weightline.engine.sizing import Sizer
 from weightline.job.stage import StageRef
 from weightline.job.task import Layout, Server, Task, attempts
 from weightline.runtime.pruning import complete_checkpoints
@@ -40,7 +41,9 @@ class DryRun:
     def __init__(self, resolver: Resolver, order: Sequence[StageRef]) -> None:
         self._resolver = resolver
         self.warnings: list[str] = []
-        self.stages = [self._describe(decision) for decision in self._plan(order)]
+        plan = self._plan(order)
+        self._sizer = Sizer(resolver, patience=0, plan=plan)
+        self.stages = [self._describe(decision) for decision in plan]
 
     def _plan(self, order: Sequence[StageRef]) -> list[Decision]:
         """What would refuse a run is only a warning here."""
@@ -61,10 +64,10 @@ class DryRun:
         if (placement := decision.placement) is None:
             return StageSubmission(decision)
         ref, stage, store = decision.ref, decision.stage, self._resolver.store
-        cluster = placement.cluster
+        cluster, size = placement.cluster, self._sizer.size(decision)
         if decision.status == "build":
             decision.back_end.check_layout(decision.recipe, placement.layout)
-            self._warn(*filter(None, [decision.objection]))
+            self._warn(*filter(None, [decision.objection]), *size.refusals, *size.warnings)
 
         # A job only names its task, so the parameters, which may be unknown, don't show in it.
         task = Task(
@@ -76,7 +79,9 @@ class DryRun:
         )
         earlier = attempts(store, task.key) if decision.key else []
         number = earlier[-1].number + 1 if earlier else 1
-        task = numbered(placement.assign(task), number, token=fingerprint(str(ref))[:8])
+        task = numbered(
+            size.assign(placement.assign(task)), number, token=fingerprint(str(ref))[:8]
+        )
         launch = launch_of(task, store, cluster, placement.compute)
         # `${TOKEN}` may have put a secret under any name, or into `pod_spec`. A key's id is no
         # secret, and may well be a word that the job needs.

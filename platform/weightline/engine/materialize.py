@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from weightline.base.errors import Cancelled, Outdated, StoreUnavailable
+from weightline.base.errors import Cancelled, Outdated, StoreUnavailable, raise_together
 from weightline.engine.estimate.training import early_warnings
 from weightline.engine.execute import execute
 from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import cancellation_scopes
 from weightline.engine.plan import Decision, decide, decide_by_key, make_plan
 from weightline.engine.resolver import Resolver, training_fingerprint
+from weightline.engine.sizing import Sizer
 from weightline.engine.trainings import Trainings
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
@@ -33,6 +34,7 @@ from weightline.store.store import use_manifest
 
 _SECONDS_BETWEEN_WARNINGS = 300
 _RETRIES_WHILE_OUTDATED = 19
+_SECONDS_TO_DESCRIBE_NODES = 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Materializer:
         self.dagster_run_id: str | None = None
         self._checked: set[StageRef] = set()
         self._warnings: list[str] = []
+        self._said: set[str] = set()
         self._warned_at = float("-inf")
 
     def watch_for_cancellation(self, order: Iterable[StageRef]) -> None:
@@ -64,9 +67,14 @@ class Materializer:
 
     def check(self, order: Sequence[StageRef]) -> list[Decision]:
         """Refuse now whatever would fail later. Returns the stages that are to be built."""
-        to_build = [each for each in make_plan(self.resolver, order) if each.status == "build"]
+        plan = make_plan(self.resolver, order)
+        to_build = [each for each in plan if each.status == "build"]
         for decision in to_build:
             self.preflight(decision)
+        sizer = Sizer(self.resolver, _SECONDS_TO_DESCRIBE_NODES, plan)
+        sizes = [sizer.size(decision) for decision in to_build if decision.placement]
+        raise_together(text for size in sizes for text in size.refusals)
+        self._warn_once(text for size in sizes for text in size.warnings)
         return to_build
 
     def preflight(self, decision: Decision) -> None:
@@ -79,6 +87,11 @@ class Materializer:
         self._checked.add(decision.ref)
         if decision.stage.trains:
             self._warnings += early_warnings(self.resolver, self.resolver.clusters, decision.recipe)
+
+    def _warn_once(self, texts: Iterable[str]) -> None:
+        new = [text for text in texts if text not in self._said]
+        self._said.update(new)
+        self._warnings += new
 
     def take_warnings(self) -> list[str]:
         """What `preflight` has to say. Whatever nobody takes is said before the next job."""
@@ -181,15 +194,22 @@ class Materializer:
         if decision.placement is None:
             return self._build_here(task, observer), True
 
+        sizer = Sizer(resolver, _SECONDS_TO_DESCRIBE_NODES)
+        size = sizer.size(decision)  # Again, now that its inputs are built.
+        raise_together(size.refusals)
+        self._warn_once(size.warnings)
+        for warning in self.take_warnings():
+            observer.warn(warning)
         self.place_order(decision)
         supervisor = Supervisor(
             resolver.store,
-            task,
+            size.assign(task),
             decision.placement.compute,
             resolver.clusters.named,
             decision.back_end,
             observer,
             is_cancelled=lambda: self._is_cancelled(decision.ref),
+            with_more=sizer.with_more,
         )
         if decision.stage.trains:
             self.trainings.instruct(supervisor, decision.resolved)

@@ -1,17 +1,19 @@
 """Where a stage runs, and on how much."""
 
+import contextlib
+import threading
 from dataclasses import dataclass
 from typing import Any
 
-from weightline.base.errors import InputError
+from weightline.base.errors import InputError, WeightlineError
 from weightline.engine.project import Project
 from weightline.job.stage import Stage
 from weightline.job.task import Layout, Server, Task
-from weightline.recipe.compute import Compute
+from weightline.recipe.compute import LEAST_GRACE_SECONDS, Compute
 from weightline.recipe.gpus import Gpu, gpu_of
 from weightline.recipe.recipe import SETTINGS_FILE, Recipe
 from weightline.runtime.clusters import cluster_type
-from weightline.runtime.clusters.base import Cluster
+from weightline.runtime.clusters.base import Cluster, Room
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Placement:
             "layout": self.layout,
             "server": self.server,
             "made": task.made.model_copy(update={"cluster": self.cluster.name}),
-            "grace_seconds": self.compute.grace_period,
+            "grace_seconds": self.compute.grace_period or LEAST_GRACE_SECONDS,
             "report_seconds": min(task.report_seconds, self.compute.stall_timeout / 5),
         }
         return task.model_copy(update=here)
@@ -44,6 +46,7 @@ class Clusters:
         self._project = project
         self._open: dict[str, Cluster[Any]] = {}
         self._usable: set[str] = set()
+        self._silent: set[str] = set()
 
     def named(self, name: str) -> Cluster[Any]:
         if name not in self._open:
@@ -60,6 +63,25 @@ class Clusters:
         if cluster.name not in self._usable:
             cluster.refuse_unusable(self._project.store.storage)
             self._usable.add(cluster.name)
+
+    def room(self, cluster: Cluster[Any], layout: Layout, patience: float) -> Room | None:
+        """A cluster that fails to answer within so many seconds is not asked again."""
+        if not cluster.is_asked_for_room:
+            return cluster.room(layout)
+        if not patience or cluster.name in self._silent:
+            return None
+        answers: list[Room | None] = []
+
+        def ask() -> None:
+            with contextlib.suppress(WeightlineError):
+                answers.append(cluster.room(layout))
+
+        # In a thread, since neither a name server nor a credential plugin heeds a time-out.
+        (asking := threading.Thread(target=ask, daemon=True)).start()
+        asking.join(patience)
+        if not answers:
+            self._silent.add(cluster.name)
+        return answers[0] if answers else None
 
     def place(self, recipe: Recipe, stage: Stage[Any]) -> Placement:
         compute = recipe.compute.for_stage(stage.name)

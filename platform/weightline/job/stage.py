@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from weightline.job.build_context import BuildContext
+from weightline.job.needs import Needs, Scale
 from weightline.job.task import Layout, Outcome, Result, Server, Task
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.section import Section
@@ -130,6 +131,10 @@ class BackEnd(ABC, Generic[P]):
     def server(self, recipe: Recipe) -> Server | None:
         """What its ranks need to have running beside them, on a node of its own."""
         return None
+
+    def needs(self, recipe: Recipe, scale: Scale) -> Needs:
+        """Of each node. By default nothing is known, as for a command of the user's."""
+        return Needs()
 
     def check_layout(self, recipe: Recipe, layout: Layout) -> None:
         """Refuse machines that can't do this work. It is called when `preflight` is."""

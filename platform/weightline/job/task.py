@@ -35,6 +35,12 @@ Cause = Literal[
     "failed",  # A fault that would happen again.
 ]
 
+Shortage = Literal[
+    "memory",  # The host's. A GPU's has the same cause, and no shortage.
+    "disk",
+    "room",  # The cluster would not start a job with the derived requests.
+]
+
 
 def _is_unset(value: Any) -> bool:
     return value is None
@@ -74,6 +80,36 @@ class Layout(Record):
         return self.nodes * self.gpus_per_node + (self.extra.gpus if self.extra else 0)
 
 
+class Resources(Record):
+    """Of one node."""
+
+    cpus: float | None = None
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
+
+    def at_least(self, other: "Resources | None") -> "Resources":
+        theirs = dict(other or Resources())
+        return Resources(**{name: max(own or 0, theirs[name] or 0) or None for name, own in self})
+
+
+class Derived(Record):
+    """What a job requests where its layout says nothing. They set no threads and no hard limit."""
+
+    ranks: Resources = Resources()
+    server: Resources | None = None
+    raises: int = 0
+    """How often they were raised, after memory or disk ran out."""
+
+    @property
+    def of_any_node(self) -> Resources:
+        """For a cluster whose nodes are all alike."""
+        return self.ranks.at_least(self.server)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.of_any_node == Resources()
+
+
 class Server(Record):
     """An HTTP server that a task's ranks use. It starts before them and ends after them."""
 
@@ -110,6 +146,8 @@ class Task(Record):
     attachments: dict[str, list[StoredFile]] = {}
     options: dict[str, Any] = {}
     layout: Layout = Layout()
+    derived: Derived = Derived()
+    """They follow an estimate, which may move, and so are no part of `asked_for`."""
     server: Server | None = Field(None, exclude_if=_is_unset)
     made: Provenance
     attempt: int = 0
@@ -183,6 +221,7 @@ class Outcome(Record):
     message: str = ""
     host: str | None = None
     """Where the first fault was."""
+    shortage: Shortage | None = Field(None, exclude_if=_is_unset)
     saved_progress: bool = False
     """Whether the attempt completed a checkpoint."""
     final: bool = False

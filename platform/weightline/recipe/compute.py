@@ -33,6 +33,8 @@ FSDP_STRATEGIES = ("fsdp", "hsdp")
 STRATEGIES = (AUTO_STRATEGY, "ddp", *FSDP_STRATEGIES, "zero1", "zero2", "zero3", "zero3-offload")
 MAX_NODES = 10_000
 MAX_PER_NODE = 1024
+LEAST_GRACE_SECONDS = 120.0
+"""Of a derived grace period."""
 
 
 def is_fsdp(strategy: str) -> bool:
@@ -65,11 +67,11 @@ class JobSettings(Section):
     processes_per_node: Annotated[PositiveInt, at_most(MAX_PER_NODE)] | None = None
     """Default: one per GPU, or 1."""
     cpus: PositiveInt | None = None
-    """Cores per node, which its processes share as threads."""
+    """Cores per node, which its processes share as threads. Default: derived."""
     memory: Bytes | None = None
-    """Per node, such as 64Gi."""
+    """Per node, such as 64Gi. Default: derived."""
     disk: Bytes | None = None
-    """Scratch space per node, such as 500GB."""
+    """Scratch space per node, such as 500GB. Default: derived."""
     env: Variables = {}
     """Environment variables for the workers. Those that your own code may read are keyed."""
     retries: NonNegativeInt = 2
@@ -80,8 +82,8 @@ class JobSettings(Section):
     """Restart the workers after this long without progress."""
     startup_timeout: Seconds = 1800.0
     """The same, from the workers' start to their first progress. Queueing does not count."""
-    grace_period: Seconds = 120.0
-    """How long workers get to save and upload when they are asked to stop."""
+    grace_period: Seconds | None = None
+    """How long workers get to save and upload when they are asked to stop. Default: derived."""
     queue_timeout: Seconds | None = None
     """Give up on a job that has waited this long for its machines. Default: wait."""
 

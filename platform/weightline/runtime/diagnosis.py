@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from weightline import __version__
 from weightline.job.events import STORE_UNREACHABLE, TASK_UNREADABLE, Event
-from weightline.job.task import Cause, Outcome, Stop, Timeline
+from weightline.job.task import Cause, Outcome, Shortage, Stop, Timeline
 from weightline.runtime.clusters.base import Status
 
 _LAST_WORDS = re.compile(f"error: (({STORE_UNREACHABLE}|{TASK_UNREADABLE}).*)")
@@ -14,6 +14,10 @@ _NO_MODULE = re.compile(r"(?:ModuleNotFoundError|python[\d.]*): No module named 
 _OWN_IMPORT_FAILED = re.compile(r"(ModuleNotFound|Import)Error: .*'weightline[.']")
 _NO_PYTHON = re.compile(r"python[\d.]*: (not found|command not found|No such file or directory)")
 
+_SHORT_OF: dict[Shortage | None, str] = {
+    "memory": "out of memory on the host: ",
+    "disk": "out of scratch disk: ",
+}
 _OUTPUT_LINES = 15
 _SIGNS_OF_PROGRESS = ("started", "serving", "checkpoint", "moving", "uploading", "exited")
 
@@ -23,6 +27,7 @@ class AttemptProgress:
         self.hosts: dict[int, str] = {}
         self.heartbeats: dict[int, Event] = {}
         self.errors: list[Event] = []
+        self._kills: list[Event] = []
         self.exits: list[Event] = []
         self.stopped = False
         self.serving: Event | None = None
@@ -50,6 +55,8 @@ class AttemptProgress:
                 self.serving = event
             case "stopped":
                 self.stopped = True
+            case "error" if event.data.get("by_kernel"):
+                self._kills.append(event)
             case "error":
                 self.errors.append(event)
             case "exited":
@@ -59,6 +66,13 @@ class AttemptProgress:
     @property
     def first_error(self) -> Event | None:
         return min(self.errors, key=lambda e: (e.data.get("echo", False), e.time), default=None)
+
+    @property
+    def kill_for_memory(self) -> Event | None:
+        """Unless a rank gave a reason of its own: the kernel's victim may have been another."""
+        first = self.first_error
+        is_unexplained = first is None or first.data["cause"] == "crashed"
+        return self._kills[0] if self._kills and is_unexplained else None
 
     @property
     def server_fault(self) -> Event | None:
@@ -110,11 +124,21 @@ def diagnose(
 ) -> Outcome:
     """`output` is the cluster's log, which only matters if no worker lived to report."""
 
-    def outcome(cause: Cause, message: str, host: str | None = status.host) -> Outcome:
-        saved, timeline = saved_step is not None, progress.timeline()
+    def outcome(
+        cause: Cause, message: str, host: str | None = status.host, shortage: Shortage | None = None
+    ) -> Outcome:
         return Outcome(
-            cause=cause, message=message, host=host, saved_progress=saved, timeline=timeline
+            cause=cause,
+            message=message,
+            host=host,
+            shortage=shortage,
+            saved_progress=saved_step is not None,
+            timeline=progress.timeline(),
         )
+
+    def outcome_of(event: Event) -> Outcome:
+        host, shortage = progress.hosts.get(event.node), event.data.get("shortage")
+        return outcome(event.data["cause"], _fault(progress, event), host, shortage)
 
     error = progress.first_error
     if has_result:
@@ -127,20 +151,22 @@ def diagnose(
         host = progress.hosts.get(laggard.node) if laggard else None
         return outcome("stalled", _stall(progress, laggard), host)
     if status.state == "refused":
-        return outcome("failed", f"the job can't start: {status.reason}")
+        return outcome("failed", f"the job can't start: {status.reason}", shortage=status.shortage)
+    if progress.kill_for_memory and not (status.cause or progress.stopped):
+        return outcome_of(progress.kill_for_memory)
     if (fault := progress.server_fault) and not status.cause:
         host = progress.hosts.get(fault.node)
         return outcome(fault.data["cause"], f"on {host}, {fault.data['message']}", host)
-    if status.cause == "out_of_memory" and _is_the_servers(progress, status.host):
-        # A smaller micro-batch would not help.
-        return outcome("failed", f"the server's {status.reason}. Raise compute.memory.")
     # What the cluster did to a worker explains an exception better than the exception does.
     if error and error.data["cause"] not in ("crashed", "failed" if status.cause else ""):
-        return outcome(error.data["cause"], _fault(progress, error), progress.hosts.get(error.node))
+        return outcome_of(error)
     if not progress.under_way and (found := false_start(output)):
         return outcome(*found)
     if status.cause:
-        return outcome(status.cause, f"{status.reason}.")
+        whose = "the server's " * _is_the_servers(progress, status.host)
+        short = _SHORT_OF.get(status.shortage, "")
+        message = f"{short}{whose if short else ''}{status.reason}."
+        return outcome(status.cause, message, shortage=status.shortage)
     if stop and stop.cause == "preempted":
         return outcome("preempted", "it reached compute.time_limit.")
     # Once one node has failed, the supervisor signals the others itself.
@@ -195,7 +221,7 @@ def _fault(progress: AttemptProgress, error: Event) -> str:
     if error.data["cause"] == "bad_input":
         return message  # It names its file and line, and no rank is to blame.
     if error.data["cause"] == "out_of_memory":
-        message = f"out of memory: {message}"
+        message = _SHORT_OF.get(error.data.get("shortage"), "out of memory: ") + message
     return f"{message} ({_where(progress, error)})"
 
 

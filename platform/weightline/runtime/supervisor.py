@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Literal, Protocol
 
 from weightline.base.errors import (
     Cancelled,
@@ -23,6 +23,7 @@ from weightline.base.errors import (
 from weightline.job.observer import Observer
 from weightline.job.task import (
     Attempt,
+    Derived,
     Job,
     Outcome,
     Result,
@@ -46,6 +47,10 @@ _ADVICE = {
     "crashed": "No retries are left; the next run goes on from the last checkpoint.",
     "preempted": "No retries are left, and it saved no checkpoint in that time.",
 }
+_ADVICE_ON_SHORTAGE = (
+    "Raise compute.{setting}, or compute.stages.{stage}.{setting} for this stage alone. "
+    "If a node has no more, use a larger one."
+)
 _FAULTS_BEFORE_AVOIDING = 2
 
 
@@ -77,6 +82,8 @@ class Supervisor:
     while_leading: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
     """Entered for as long as this process holds the lease."""
     cost_limit: CostLimit | None = None
+    with_more: Callable[[Task, Literal["memory", "disk"]], Task | None] = lambda *_: None
+    """The task with a larger derived request, if its cluster can grant one."""
     _ours: Attempt | None = None
 
     def run(self) -> tuple[Manifest, bool]:
@@ -136,7 +143,7 @@ class Supervisor:
             if outcome.cause == "finished":
                 attempt.record(outcome)
                 return self._publish(attempt)
-            retry = retries.after(attempt.task, outcome)
+            retry = self._resized(attempt.task, outcome) or retries.after(attempt.task, outcome)
             outcome = outcome.model_copy(update={"final": retry is None})
             attempt.record(outcome)
             self.observer.attempt_failed(attempt.task, outcome)
@@ -144,6 +151,8 @@ class Supervisor:
                 raise _final_error(self.task, outcome)
             if attempt.task.asked_for == self.task.asked_for:
                 self._amend(options=retry[0].options)
+                if retry[0].derived != attempt.task.derived:
+                    self._amend(derived=retry[0].derived)
             self.observer.warn(f"Attempt {attempt.number} ended: {outcome.message} {retry[1]}")
 
     def _with_less_memory(self, ended: Task) -> tuple[Task, str] | None:
@@ -151,6 +160,17 @@ class Supervisor:
             with contextlib.suppress(InputError):  # That way would lose the checkpoints.
                 self.policy.check_resume(task, self.store)
                 return task, f"Trying again with {words}."
+        return None
+
+    def _resized(self, ended: Task, outcome: Outcome) -> tuple[Task, str] | None:
+        """Where a derived request was to blame. Like a smaller micro-batch, it costs no retry."""
+        if outcome.shortage == "room" and not ended.derived.is_empty:
+            words = "Trying again without the derived requests for cores, memory and disk."
+            return ended.model_copy(update={"derived": Derived(raises=ended.derived.raises)}), words
+        if outcome.shortage in ("memory", "disk") and (
+            larger := self.with_more(ended, outcome.shortage)
+        ):
+            return larger, f"Trying again with more {outcome.shortage}."
         return None
 
     def _see_through(self, watch: Watch, lease: Lease) -> Outcome:
@@ -189,11 +209,13 @@ class Supervisor:
         return None
 
     def _keep_options_that_fitted(self, earlier: Attempt) -> None:
-        """A micro-batch that had to be halved stays so, until the recipe asks for another."""
+        """A halved micro-batch or a raised request stays so, until the recipe asks for another."""
         outcome = earlier.outcome()
         never_fitted = outcome and outcome.final and outcome.cause == "out_of_memory"
         if earlier.task.asked_for == self.task.asked_for and not never_fitted:
             self._amend(options=earlier.task.options)
+        if earlier.task.asked_for == self.task.asked_for and earlier.task.derived.raises:
+            self._amend(derived=earlier.task.derived.model_copy(update={"raises": 1}))
 
     def _start(self, retries: "_Retries") -> Watch:
         self._end_if_cancelled()
@@ -288,15 +310,21 @@ class _Retries:
 
     def after(self, ended: Task, outcome: Outcome) -> tuple[Task, str] | None:
         """The next task's options, as a task, and a sentence that says so. None gives up."""
-        if outcome.cause == "out_of_memory":
-            return self._with_less_memory(ended)
+        cause = outcome.cause
+        if cause == "out_of_memory":
+            # Only without GPUs do activations lie in the host's memory.
+            may_help = not (outcome.shortage and ended.layout.gpus_per_node)
+            if may_help and (smaller := self._with_less_memory(ended)):
+                return smaller
+            # Memory that grew over many steps is free again after a restart.
+            cause = "crashed" if outcome.shortage and outcome.saved_progress else cause
         if ended.attempt == self._attached_to and lost_its_modules(outcome):
             return ended, "Another version of weightline started it. Restarting with this one."
         if outcome.cause == "requeued":
             return ended, "Queueing again."
         if outcome.cause == "preempted" and outcome.saved_progress:
             return ended, "Going on from its checkpoint."
-        if outcome.cause not in ("preempted", "crashed", "stalled") or self._used >= self._allowed:
+        if cause not in ("preempted", "crashed", "stalled") or self._used >= self._allowed:
             return None
         self._used += 1
         if outcome.host and outcome.cause != "preempted":
@@ -336,6 +364,7 @@ def launch_of(
         grace_seconds=task.grace_seconds,
         labels={name: value for name, value in labels.items() if value},
         avoid_hosts=avoid_hosts,
+        derived=task.derived,
         time_limit_seconds=compute.time_limit,
     )
     return replace(launch, env={**launch.env, **secrets})
@@ -390,5 +419,8 @@ def _final_error(task: Task, outcome: Outcome) -> WeightlineError:
         return InputError(message)
     if outcome.cause == "cancelled":
         return Cancelled(f"{recipe}/{task.stage}: {message}")
-    advice = f"{_ADVICE.get(outcome.cause, '')} See `weightline logs {shlex.quote(recipe)}`."
+    fix = _ADVICE.get(outcome.cause, "")
+    if outcome.shortage in ("memory", "disk"):
+        fix = _ADVICE_ON_SHORTAGE.format(setting=outcome.shortage, stage=task.stage)
+    advice = f"{fix} See `weightline logs {shlex.quote(recipe)}`."
     return StageFailed(f"{recipe}/{task.stage}: {message}\n{advice.strip()}")

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import math
 import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from weightline.base.errors import ClusterUnavailable, WeightlineError
@@ -22,6 +24,8 @@ from weightline.store.checkpoints import Checkpoints
 _LONGEST_COUNTED_GAP = 5.0
 _RECENT_CHUNKS = 30
 _CLUSTER_PATIENCE = 3600.0
+# Long enough for an autoscaler to add a node that has what a job's derived requests ask for.
+_SECONDS_FOR_ROOM = 600.0
 
 T = TypeVar("T")
 
@@ -87,6 +91,7 @@ class Watch:
         self.is_reachable = cluster.reaches(attempt.task.submitted_from)
         self._status = Status("unknown")
         self._has_run = False
+        self._too_large_since: float | None = None
         self._began, self._jitter = time.monotonic(), random.uniform(1, 1.5)
 
     @property
@@ -193,12 +198,22 @@ class Watch:
         if self._status.state != "queued":
             return None
         reason, first_start = self._status.reason, self._follower.progress.first_time
+        if self._has_found_no_room(limits):
+            return replace(self._status, state="refused")
         if limits.queue_timeout and time.monotonic() - self._began > limits.queue_timeout:
             return Status("refused", f"it was still queued after compute.queue_timeout. {reason}")
         # Two gangs that each hold part of a cluster would wait for each other for ever.
         if time.time() - first_start > limits.startup_timeout * self._jitter:
             return Status("ended", f"only some of its nodes were placed: {reason}", "requeued")
         return None
+
+    def _has_found_no_room(self, limits: Compute) -> bool:
+        if self._status.shortage != "room" or self.attempt.task.derived.is_empty:
+            self._too_large_since = None
+            return False
+        self._too_large_since = self._too_large_since or time.monotonic()
+        patience = min(_SECONDS_FOR_ROOM, (limits.queue_timeout or math.inf) / 2)
+        return time.monotonic() - self._too_large_since > patience
 
     def _limit_reached(self, limits: Compute) -> Cause | None:
         follower, progress = self._follower, self._follower.progress

@@ -7,6 +7,7 @@ from typing import Any
 
 from weightline.base.errors import InputError
 from weightline.job.build_context import BuildContext
+from weightline.job.needs import GB, Needs, Scale, cores_for_text
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -35,6 +36,7 @@ from weightline.stages.corrections import (
     unless_right_before,
     was_read_right,
 )
+from weightline.store.cache import DEFAULT_LIMIT
 from weightline.store.manifest import Manifest, Metrics
 from weightline.store.store import Store
 
@@ -156,6 +158,14 @@ class DatasetStage(Stage[DatasetParams]):
     def starts_own_processes(self, task: Task) -> bool:
         """Its nodes meet in the store, and so need neither torchrun nor torch."""
         return task.layout.nodes > 1
+
+    def needs(self, recipe: Recipe, scale: Scale) -> Needs:
+        """Text streams, so memory stops growing with it. Rows are kept on disk until the end."""
+        text = (scale.bytes_of("corpus") or 0) // scale.layout.nodes
+        cached = min(text, DEFAULT_LIMIT)
+        written = 3 * text if recipe.objective.reads_rows else min(text, 10 * GB)
+        memory = 1.5 * GB + min(4 * text, 3 * GB)
+        return Needs(cores_for_text(text), memory, disk=0.1 * GB + cached + written)
 
     def build(self, params: DatasetParams, work: BuildContext) -> Metrics:
         limits = params.max_tokens, params.validation_max_tokens

@@ -6,6 +6,7 @@ from typing import Any
 
 from weightline.base.errors import InputError, raise_together, require_extra
 from weightline.job.build_context import BuildContext
+from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scale, cores_for
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
 from weightline.job.task import Task
 from weightline.ml.evaluate.metrics import direction_by_name, harness_name
@@ -25,6 +26,7 @@ from weightline.stages.external.stage_selection import (
     left_out,
     why_no_export,
 )
+from weightline.store.cache import DEFAULT_LIMIT
 from weightline.store.manifest import Manifest, Metrics
 from weightline.store.store import Store
 
@@ -113,6 +115,17 @@ class Evaluation(Stage[EvaluationParams]):
         if (tokens := task.options["batch_tokens"]) <= task.params["max_length"]:
             return None
         return task.model_copy(update={"options": task.options | {"batch_tokens": tokens // 2}})
+
+    def needs(self, recipe: Recipe, scale: Scale) -> Needs:
+        """Weights go straight to a GPU. On CPUs each process holds them, and a batch's logits."""
+        layout = scale.layout
+        if (model := scale.model()) is None:
+            return Needs(cores_for(layout))
+        each = GPU_PROCESS_BYTES if layout.gpus_per_node else 2 * TORCH_BYTES + model.loaded
+        files = (scale.bytes_of("hf_export") or model.loaded) + (scale.bytes_of(BESIDE) or 0)
+        held_out = min(scale.bytes_of("dataset") or 0, DEFAULT_LIMIT)
+        memory = layout.processes_per_node * (each + model.largest_part)
+        return Needs(cores_for(layout), memory, 0.1 * GB + scale.on_disk(files + held_out))
 
     def build(self, params: EvaluationParams, work: BuildContext) -> Metrics:
         from weightline.ml.evaluate.rank_shares import joined

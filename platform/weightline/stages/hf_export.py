@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightline.job.build_context import BuildContext
+from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -101,6 +102,17 @@ class HfExport(Stage[ExportParams]):
             return request
         params = request.params.model_copy(update={"like_source": source})
         return replace(request, params=params, attachments=processor)
+
+    def needs(self, recipe: Recipe, scale: Scale) -> Needs:
+        """The model passes through part by part. Its disk holds what it reads and writes."""
+        if (model := scale.model()) is None:
+            return Needs(CORES_PER_PROCESS)
+        start = scale.bytes_of("init_checkpoint") or model.loaded
+        if recipe.train.lora:  # It writes the merged model, and then that in its base's form.
+            disk = scale.on_disk(start) + model.loaded + start
+        else:
+            disk = scale.on_disk(start + 4 * model.parameters) + start
+        return Needs(CORES_PER_PROCESS, TORCH_BYTES + 5 * model.largest_part, disk)
 
     def build(self, params: ExportParams, work: BuildContext) -> Metrics:
         from weightline.ml.export.folder import export

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from weightline.job.build_context import BuildContext
+from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -134,6 +135,18 @@ class InitCheckpoint(Stage[InitParams]):
             architecture=Architecture.of(recipe), seed=recipe.train.seed, dtype=model.dtype
         )
         return Request(InitParams(random=random))
+
+    def needs(self, recipe: Recipe, scale: Scale) -> Needs:
+        """Random weights are made whole. Those of an existing model pass through part by part."""
+        if (model := scale.model()) is None:
+            return Needs(CORES_PER_PROCESS)
+        if recipe.model.source:
+            files = scale.bytes_of("parent") or model.loaded
+            return Needs(CORES_PER_PROCESS, TORCH_BYTES + 3 * model.largest_part, disk=files)
+        size = model.loaded
+        return Needs(
+            CORES_PER_PROCESS, TORCH_BYTES + size, size, least_memory=size, least_disk=size
+        )
 
     def build(self, params: InitParams, work: BuildContext) -> Metrics:
         from weightline.ml.models.initial import copy_existing, write_probe, write_random

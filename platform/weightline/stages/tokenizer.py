@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from weightline.job.build_context import BuildContext
+from weightline.job.needs import CORES_PER_PROCESS, GB, Needs, Scale, cores_for_text
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -43,6 +44,7 @@ from weightline.stages.external.stage_selection import (
     inherits_tokenizer,
     left_out,
 )
+from weightline.store.cache import DEFAULT_LIMIT
 from weightline.store.manifest import Input, Manifest, Metrics
 from weightline.store.store import Store
 
@@ -157,6 +159,14 @@ class TokenizerStage(Stage[TokenizerParams]):
         stored = store.manifest(self.name, key_of(self, request, {}))
         given = [file.path for files in request.attachments.values() for file in files]
         return corrected if stored and overlooked_template(stored, given) else request
+
+    def needs(self, recipe: Recipe, scale: Scale) -> Needs:
+        if _given(recipe)[1]:  # Converting it may import transformers.
+            return Needs(CORES_PER_PROCESS, memory=1.5 * GB, disk=0.1 * GB)
+        text = scale.bytes_of("corpus") or 0
+        # It learns from a bounded sample, whose distinct words it holds many times over.
+        memory = 1.5 * GB + min(50 * text, 4 * GB)
+        return Needs(cores_for_text(text), memory, disk=0.1 * GB + min(text, DEFAULT_LIMIT))
 
     def build(self, params: TokenizerParams, work: BuildContext) -> Metrics:
         from weightline.ml.data.tokenizer.encoder import Encoder

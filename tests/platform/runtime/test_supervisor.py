@@ -1,19 +1,30 @@
 """The supervisor's decisions, against a cluster that plays a script. Real jobs: test_recovery."""
 
 import contextlib
+import itertools
 
 import pytest
 
 from weightline.base.errors import ClusterUnavailable, InputError, StageFailed
 from weightline.job.events import Event
 from weightline.job.observer import Observer
-from weightline.job.task import Attempt, Job, Result, Task, attempts, task_prefix
+from weightline.job.task import (
+    Attempt,
+    Derived,
+    Job,
+    Layout,
+    Resources,
+    Result,
+    Task,
+    attempts,
+    task_prefix,
+)
 from weightline.recipe.compute import Compute
 from weightline.runtime.clusters.base import Cluster, ClusterSettings, Status
 from weightline.runtime.lease import Lease, Term, is_leased
 from weightline.runtime.supervisor import Supervisor, numbered
 from weightline.runtime.watch import Follower
-from weightline.runtime.worker.faults import describe_fault
+from weightline.runtime.worker.faults import KILLED_FOR_MEMORY, describe_fault
 from weightline.stages import stage_named
 from weightline.store.checkpoints import Checkpoints, Save
 from weightline.store.manifest import Provenance
@@ -297,3 +308,74 @@ def test_attaching_to_a_long_job_reads_only_its_ends(store):
 )
 def test_faults_are_told_apart(error, cause):
     assert describe_fault(error)["cause"] == cause
+
+
+ON_A_GPU = TASK.model_copy(
+    update={"layout": Layout(gpus_per_node=1), "derived": Derived(ranks=Resources(memory_bytes=8))}
+)
+
+
+def is_oom_killed(attempt):
+    yield Status("ended", "pod p was OOM-killed", "out_of_memory", shortage="memory")
+
+
+def is_killed_by_the_kernel(attempt):
+    death = Event(kind="error", data={"cause": "crashed", "message": "it was killed."})
+    send(attempt, 0, death, Event(kind="error", data=KILLED_FOR_MEMORY))
+    yield Status("ended")
+
+
+def supervise_task(task, cluster, with_more=lambda *_: None, **compute):
+    limits = Compute(**compute)
+    Supervisor(
+        cluster.store, task, limits, lambda _: cluster, POLICY, Observer(), with_more=with_more
+    ).run()
+    return [each.task for each in attempts(cluster.store, "k")]
+
+
+@pytest.mark.parametrize("script", [is_oom_killed, is_killed_by_the_kernel, runs_out_of_memory])
+def test_the_hosts_memory_is_named_and_halves_a_micro_batch_only_on_cpus(store, script):
+    said = r"out of memory on the host: .*\nRaise compute.memory, or compute.stages.weights.memory"
+    with pytest.raises(StageFailed, match=said):
+        supervise_task(ON_A_GPU, Scripted(store, script))
+
+    tasks = supervise_task(TASK, Scripted(store, script, finishes))
+
+    assert [task.options["micro_batch_size"] for task in tasks] == [8, 8, 4]
+
+
+def test_a_gpus_memory_halves_the_micro_batch_and_raises_no_request(store):
+    def fills_its_gpu(attempt):
+        fault = describe_fault(RuntimeError("CUDA out of memory. Tried to allocate 2 GiB"))
+        send(attempt, 0, Event(kind="error", data=fault))
+        yield Status("ended")
+
+    tasks = supervise_task(ON_A_GPU, Scripted(store, fills_its_gpu, finishes), with_more=None)
+
+    assert [task.options["micro_batch_size"] for task in tasks] == [8, 4]
+
+
+def test_a_derived_request_is_raised_and_stays_so_in_the_next_run(store):
+    def doubled(task, setting):
+        derived = Derived(ranks=Resources(memory_bytes=16), raises=1)
+        return task.model_copy(update={"derived": derived})
+
+    with pytest.raises(StageFailed, match="the node is gone"):
+        supervise_task(ON_A_GPU, Scripted(store, is_oom_killed, loses_its_node), doubled, retries=0)
+    tasks = supervise_task(ON_A_GPU, cluster := Scripted(store, finishes))
+
+    assert [task.derived.ranks.memory_bytes for task in tasks] == [8, 16, 16]
+    assert {task.options["micro_batch_size"] for task in tasks} == {8}
+    assert cluster.launches[0].derived == tasks[-1].derived
+
+
+@pytest.mark.parametrize("state", ["refused", "queued"])
+def test_a_job_that_its_derived_requests_keep_from_starting_goes_without(store, state):
+    def finds_no_room(attempt):
+        yield from itertools.repeat(Status(state, "Insufficient memory", shortage="room"))
+
+    cluster = Scripted(store, finds_no_room, finishes)
+
+    tasks = supervise_task(ON_A_GPU, cluster, retries=0, queue_timeout="0.6s")
+
+    assert [task.derived.is_empty for task in tasks] == [False, True]

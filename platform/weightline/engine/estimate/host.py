@@ -1,13 +1,23 @@
 """What a training needs beside its GPUs: a node's memory and disk, and room in the store."""
 
 from weightline.engine.estimate.memory import optimizer_bytes, peak_memory
+from weightline.job.needs import (
+    CORES_PER_PROCESS,
+    GB,
+    GPU_PROCESS_BYTES,
+    ModelSize,
+    Needs,
+)
+from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.train.workload import Workload
 from weightline.recipe.checkpoints import CheckpointPolicy
+from weightline.store.cache import DEFAULT_LIMIT
 
-# Python, torch and CUDA's libraries, in each process.
-_PROCESS_BYTES = 2e9
-# The one that was resumed from, one that is being uploaded, and one that is being written.
-_CHECKPOINTS_ON_A_NODE = 3
+_AGENT_BYTES, _TORCHRUN_BYTES = 0.15 * GB, 0.2 * GB
+# What is gathered for one file of a model, before that is written.
+_FILE_BYTES = 2 * GB
+# Saves are skipped while so many wait to be uploaded.
+_WAITING_SAVES = 2
 
 
 def checkpoint_bytes(work: Workload) -> float:
@@ -25,25 +35,71 @@ def checkpoints_kept(policy: CheckpointPolicy, steps: int | None) -> int:
     return kept
 
 
-def scratch_bytes(work: Workload, dataset_bytes: int) -> float:
-    """On the first node, which writes the most."""
+def checkpoint_bytes_on_a_node(work: Workload) -> float:
+    """On the first, which writes the most."""
+    whole = checkpoint_bytes(work)
+    if work.is_fsdp:
+        return whole / work.nodes
+    sharded = work.trained * optimizer_bytes(work) if work.zero_stage else 0
+    return whole - sharded * (1 - 1 / work.nodes)
+
+
+def scratch_bytes(work: Workload, dataset_bytes: int, store_is_on_disk: bool) -> float:
+    """On the first node, when the last save follows others that are still to be uploaded."""
+    saved = checkpoint_bytes_on_a_node(work)
+    # Under FSDP the last save is the model alone.
+    written = _WAITING_SAVES * saved + (work.trained * 4 if work.is_fsdp else saved)
+    if store_is_on_disk:  # Its files are read where they lie.
+        return written
     model = work.dimensions.parameters * work.stored_bytes
-    saved = checkpoint_bytes(work)
-    if work.zero_stage:  # Each node holds only its own ranks' part of the optimizer.
-        saved -= work.trained * optimizer_bytes(work) * (1 - 1 / work.nodes)
-    return model + dataset_bytes + _CHECKPOINTS_ON_A_NODE * saved
+    # The cache keeps the newest checkpoint. Under hsdp each node resumes from all of it.
+    earlier = checkpoint_bytes(work) if work.strategy == "hsdp" else saved
+    return written + model + earlier + min(dataset_bytes, DEFAULT_LIMIT)
 
 
 def host_bytes(work: Workload) -> float:
-    """On the first node, at the fuller of two moments: loading the model, and saving it."""
+    """On the first node, at its fullest. Mapped files don't count: the kernel can drop them."""
     ranks = work.processes_per_node
+    launchers = _AGENT_BYTES + _TORCHRUN_BYTES * (work.processes > 1)
     if not work.on_gpu:
-        return ranks * peak_memory(work)
-    model = work.dimensions.parameters * work.stored_bytes
-    models = 2 if work.cost.has_reference and not work.lora else 1
-    # Only ZeRO-3 and four-bit weights go to the GPU tensor by tensor.
-    loading = model if work.zero_stage == 3 or work.four_bit else ranks * models * model
-    saving = checkpoint_bytes(work) if work.is_fsdp else work.trained * 4
+        return launchers + ranks * peak_memory(work) + work.is_fsdp * _saving(work)
     offloaded = work.offloads_optimizer * work.trained * (optimizer_bytes(work) + 4 + 2)
-    offloaded += work.offloads_weights * models * work.dimensions.parameters * work.weight_bytes
-    return ranks * _PROCESS_BYTES + offloaded / work.nodes + max(loading, saving)
+    frozen = _models(work) * work.dimensions.parameters * work.weight_bytes
+    offloaded += work.offloads_weights * frozen
+    passing = max(_loading(work), _saving(work))
+    return launchers + ranks * GPU_PROCESS_BYTES + offloaded / work.nodes + passing
+
+
+def server_needs(model: ModelSize | None, gpus: int) -> Needs:
+    """vLLM has a process for each GPU, which reads its weights tensor by tensor, and two more."""
+    cores = CORES_PER_PROCESS * (gpus + 1)
+    if model is None:
+        return Needs(cores)
+    memory = (gpus + 2) * GPU_PROCESS_BYTES + gpus * model.largest_part
+    return Needs(cores, memory, disk=model.loaded)
+
+
+def largest_part(dimensions: Dimensions) -> int:
+    """The embedding or one layer, in float32."""
+    ends = dimensions.head * (1 if dimensions.tied else 2)
+    return 4 * max(dimensions.head, (dimensions.parameters - ends) // dimensions.layers)
+
+
+def _loading(work: Workload) -> float:
+    ranks, model = work.processes_per_node, work.dimensions.parameters * work.stored_bytes
+    if work.zero_stage is None or work.four_bit:  # Tensors go to the GPU one by one.
+        return ranks * min(model, largest_part(work.dimensions))
+    return model if work.zero_stage == 3 else ranks * _models(work) * model
+
+
+def _saving(work: Workload) -> float:
+    """Under FSDP, each rank's copy of its part stays while training goes on."""
+    model = work.trained * 4
+    if not work.is_fsdp:
+        return model
+    last = min(model, _FILE_BYTES + largest_part(work.dimensions))
+    return max(checkpoint_bytes_on_a_node(work), last)
+
+
+def _models(work: Workload) -> int:
+    return 2 if work.cost.has_reference and not work.lora else 1

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from weightline.base.units import format_bytes, format_count
-from weightline.job.task import Layout
 from weightline.ml.data.readers.formats import COLUMNAR, format_of, is_compressed
 from weightline.ml.data.sources.local import sweep
 from weightline.recipe.recipe import Recipe
@@ -60,6 +59,8 @@ class Estimate:
     host_memory_gb: float | None = None
     scratch_gb: float | None = None
     checkpoint_gb: float | None = None
+    checkpoint_per_node_gb: float | None = None
+    """What the first node writes and uploads of one."""
     checkpoint_storage_gb: float | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -106,19 +107,9 @@ def _text_bytes(recipe: Recipe, enough: int) -> int | None:
     return total
 
 
-def warnings_about(needs: Estimate, recipe: Recipe, layout: Layout) -> Iterator[str]:
+def warnings_about(needs: Estimate, recipe: Recipe) -> Iterator[str]:
     if needs.fits is False:
         yield _does_not_fit(needs, recipe.name)
-    for setting, asked, needed in (
-        ("memory", layout.memory_bytes, needs.host_memory_gb),
-        ("disk", layout.disk_bytes, needs.scratch_gb),
-    ):
-        if asked and needed and needed * 1e9 > asked:
-            yield recipe.problem(
-                recipe.compute.key_for("weights", setting),
-                f"is {format_bytes(asked)}, but a node will need about {format_gb(needed)}. "
-                "Raise it.",
-            )
     limit, total = recipe.compute.max_cost, (needs.spent or 0) + (needs.cost or 0)
     if limit and total > limit:
         yield recipe.problem(

@@ -20,8 +20,10 @@ from weightline.engine.estimate.duration import (
 from weightline.engine.estimate.earlier import as_earlier
 from weightline.engine.estimate.host import (
     checkpoint_bytes,
+    checkpoint_bytes_on_a_node,
     checkpoints_kept,
     host_bytes,
+    largest_part,
     scratch_bytes,
 )
 from weightline.engine.estimate.memory import fitting_micro_batch, memory_parts
@@ -36,6 +38,7 @@ from weightline.engine.estimate.remedies import Adjustable, remedies
 from weightline.engine.graph import inputs_of
 from weightline.engine.placement import Clusters, Placement
 from weightline.engine.resolver import Resolver
+from weightline.job.needs import ModelSize
 from weightline.job.stage import StageRef
 from weightline.job.task import Attempt, Layout, Task, last_attempt
 from weightline.ml.models.architecture import model_dimensions, model_max_length
@@ -139,6 +142,16 @@ def _sizes_of(resolver: Resolver, name: str) -> Sizes:
     )
 
 
+def model_size(resolver: Resolver, name: str) -> ModelSize | None:
+    recipe = resolver.recipe(name)
+    with contextlib.redirect_stdout(sys.stderr):
+        parameters, dimensions, _ = _model(resolver, recipe)
+    if not parameters:
+        return None
+    loaded = parameters * (2 if recipe.model.dtype == "bfloat16" else 4)
+    return ModelSize(parameters, loaded, largest_part(dimensions) if dimensions else loaded // 8)
+
+
 def _trains_token_rows(resolver: Resolver, recipe: Recipe) -> bool:
     refs = inputs_of(recipe, stage_named("weights"))
     if not recipe.train.lora or not all(ref in resolver.resolved for ref in refs.values()):
@@ -191,7 +204,7 @@ def estimate(resolver: Resolver, name: str, measurements: Measurements | None = 
         return known
     if training.finished:
         return needs
-    return replace(needs, warnings=list(warnings_about(needs, recipe, training.layout)))
+    return replace(needs, warnings=list(warnings_about(needs, recipe)))
 
 
 class _Training:
@@ -234,6 +247,7 @@ class _Training:
         capacity = self._gpu.memory if work.on_gpu else None
         parts, checkpoint = memory_parts(work, capacity), checkpoint_bytes(work)
         fits = sum(parts.values()) <= capacity if capacity else None
+        on_disk = self._resolver.store.storage.on_disk
         kept = checkpoints_kept(self._recipe.checkpoints, self._sizes.steps)
         return {
             "memory_gb": in_gb(sum(parts.values())),
@@ -246,7 +260,8 @@ class _Training:
             "micro_batch_size": work.micro_batch,
             "accumulation_steps": work.share // work.micro_batch,
             "host_memory_gb": in_gb(host_bytes(work)),
-            "scratch_gb": in_gb(scratch_bytes(work, self._sizes.dataset_bytes)),
+            "scratch_gb": in_gb(scratch_bytes(work, self._sizes.dataset_bytes, on_disk)),
+            "checkpoint_per_node_gb": in_gb(checkpoint_bytes_on_a_node(work)),
             "checkpoint_gb": in_gb(checkpoint),
             "checkpoint_storage_gb": in_gb(kept * checkpoint),
         }
@@ -371,8 +386,7 @@ def _choice(
 
 def early_warnings(resolver: Resolver, clusters: Clusters, recipe: Recipe) -> list[str]:
     placement = clusters.place(recipe, stage_named("weights"))
-    limits = placement.compute.memory, placement.compute.disk, placement.compute.max_cost
-    if _has_known_gpus(placement) or any(limits) or depth_sets_the_steps(recipe):
+    if _has_known_gpus(placement) or placement.compute.max_cost or depth_sets_the_steps(recipe):
         return estimate(resolver, recipe.name).warnings
     return []
 

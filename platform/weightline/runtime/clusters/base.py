@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt, PrivateAttr, model_validator
 
 from weightline.base.findings import Finding
 from weightline.base.secrets import holds_secret, secret_values
-from weightline.job.task import Cause, Layout
+from weightline.job.task import Cause, Derived, Layout, Resources, Shortage
 from weightline.recipe.gpus import GpuSpecs
 from weightline.recipe.section import KeyProblems, Section, Strings, Variables, check_env
 from weightline.store.storage import Storage
@@ -43,8 +43,17 @@ class ClusterSettings(Section):
     """For the cost in reports, in a currency of your choice."""
     max_parallel: PositiveInt | None = None
     """How many trainings may run on it at once, across sweeps and backfills."""
+    derive_resources: bool | None = None
+    """Whether jobs request the cores, memory and disk that they are estimated to need.
+
+    Default: they do, except in a queue of Kueue's.
+    """
 
     _secrets_elsewhere: list[str] = PrivateAttr([])
+
+    @property
+    def derives_resources(self) -> bool:
+        return self.derive_resources is not False
 
     @model_validator(mode="after")
     def _secrets_are_names(self) -> Self:
@@ -105,6 +114,8 @@ class Launch:
     """For a scheduler that wants to know. The supervisor stops the gang by then in any case."""
     tainted: Collection[str] = ()
     """Variables that hold a secret, though neither their names nor their values show it."""
+    derived: Derived = field(default_factory=Derived)
+    """As `Cluster.requests` gave them."""
 
     @classmethod
     def on(
@@ -143,6 +154,37 @@ class Status:
     """The machine at fault, if any."""
     seconds_left: float | None = None
     """Of a time limit that the cluster itself enforces."""
+    shortage: Shortage | None = None
+    """What it ran out of. `room` is for one whose cores, memory or disk keep it from starting."""
+
+
+class NodeSize(Resources):
+    """None is a figure that the node does not declare."""
+
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Room:
+    """The nodes that could take a job."""
+
+    name: str
+    """Of the largest, as the subject of a sentence."""
+    nodes: Sequence[NodeSize]
+    is_final: bool = True
+    """False if larger ones may be added."""
+    usable: float = 1.0
+    """The share of a node that a derived request may take."""
+    enforces: Collection[str] = ("cpus", "memory", "disk")
+    """The keys of `compute` with which a job that asks for too much never starts."""
+    doubts: Collection[str] = ()
+    """Those of which a job may find more than the nodes declare."""
+    fixes: Mapping[str, str] = field(default_factory=dict)
+    """By key, how to get more."""
+    default_memory: int | None = None
+    """What a job is limited to if it asks for none."""
+    time_limit: float | None = None
+    """The same for its time."""
 
 
 class RecentStatuses:
@@ -179,6 +221,8 @@ class Cluster(ABC, Generic[S]):
     runs_images = False
     is_one_machine = False
     """Then a gang's nodes divide `default_gpus` among them."""
+    is_asked_for_room = False
+    """Whether `room` asks a server, and so may be slow or fail."""
 
     def __init__(self, name: str, settings: S, home: Path) -> None:
         self.name, self.settings, self.home = name, settings, home
@@ -219,6 +263,22 @@ class Cluster(ABC, Generic[S]):
         """Why this cluster can never offer those GPUs, as the rest of a sentence."""
         return None
 
+    def room(self, layout: Layout) -> Room | None:
+        """The nodes that have those GPUs. None if that can't be known."""
+        return None
+
+    def requests(self, layout: Layout, wanted: Resources, room: Room | None) -> Resources:
+        """What a job would request of the derived figures. It leaves out any that could harm."""
+        return wanted
+
+    def time_limit(self, room: Room | None) -> float | None:
+        """Of a job whose recipe sets none, if the workers are warned a grace period before it."""
+        return None
+
+    def notice_seconds(self) -> float | None:
+        """What a pre-emption leaves, whatever the grace period."""
+        return None
+
     def refuse_unusable(self, storage: Storage) -> None:
         """Raise if a job could not be submitted, or its workers could not reach the store."""
 
@@ -238,6 +298,11 @@ class Cluster(ABC, Generic[S]):
 def store_variables() -> dict[str, str]:
     """What workers on other machines take over from this process, to find the store."""
     return {name: os.environ[name] for name in _STORE_VARIABLES if os.environ.get(name)}
+
+
+def moves_scratch(settings: ClusterSettings) -> bool:
+    """Whether workers may write to another disk than the cluster's usual one."""
+    return "WEIGHTLINE_SCRATCH" in " ".join([*settings.env, *settings.setup])
 
 
 def endpoint_option(storage: Storage) -> str | None:

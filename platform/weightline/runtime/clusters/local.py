@@ -27,11 +27,14 @@ from weightline.runtime.clusters.base import (
     Cluster,
     ClusterSettings,
     Launch,
+    NodeSize,
+    Room,
     Status,
     examine_secrets,
     secrets_unset_here,
 )
 from weightline.runtime.clusters.shell import join, with_setup
+from weightline.runtime.worker.machine import listed_gpus
 from weightline.store.storage import Storage
 
 _SECONDS = 10
@@ -108,6 +111,9 @@ class LocalCluster(Cluster[LocalSettings]):
             )
         return None
 
+    def room(self, layout: Layout) -> Room:
+        return room_here(self._folder(""))
+
     def unset_secrets(self) -> list[str]:
         return secrets_unset_here(self.settings)
 
@@ -173,12 +179,33 @@ def _is_agent(process: psutil.Process) -> bool:
         return False
 
 
+def room_here(scratch: Path) -> Room:
+    """This machine, with its swap, and what is free where jobs write."""
+    folder = next(each for each in (scratch, *scratch.parents) if os.path.exists(each))  # noqa: PTH110 - Path's may raise.
+    node = NodeSize(
+        cpus=os.cpu_count(),
+        memory_bytes=psutil.virtual_memory().total + psutil.swap_memory().total,
+        disk_bytes=shutil.disk_usage(folder).free or None,
+        gpus=len(_present_gpus()),
+    )
+    return Room(
+        "this machine",
+        [node],
+        enforces=(),
+        doubts=() if sys.platform == "linux" else ("memory",),  # Elsewhere swap grows on demand.
+        fixes={
+            "memory": "Use a smaller model, or a cluster with --cluster.",
+            "disk": f"Free some in {folder}, or point WEIGHTLINE_SCRATCH at a larger disk.",
+        },
+    )
+
+
 def visible_gpus(env: Mapping[str, str]) -> list[str]:
     """Those that a process sees, once `env` is added to its environment."""
     chosen = {**os.environ, **env}.get("CUDA_VISIBLE_DEVICES")
     if chosen is None or not _present_gpus():
         return _present_gpus()
-    return [gpu.strip() for gpu in chosen.split(",") if gpu.strip() not in ("", "-1")]
+    return listed_gpus(chosen)
 
 
 @functools.cache

@@ -16,9 +16,10 @@ from weightline.base.errors import StageFailed
 from weightline.base.processes import free_port
 from weightline.job.node import Node
 from weightline.job.task import Cause, Server, Task
-from weightline.runtime.worker.faults import describe_fault
+from weightline.runtime.worker.faults import KILLED_FOR_MEMORY, describe_fault
 from weightline.runtime.worker.launcher import RankProgram, Ranks
 from weightline.runtime.worker.machine import host_name
+from weightline.runtime.worker.memory_kills import MemoryKills
 from weightline.runtime.worker.server import ServerFault, ServerProcess
 from weightline.runtime.worker.uploaders import CheckpointUploader, EventUploader
 from weightline.store.disk import is_full_disk
@@ -58,6 +59,7 @@ class Agent:
             return 1
         with EventUploader(node) as events:
             events.report.emit("started", host=host_name(), weightline=__version__)
+            kills = MemoryKills()
             try:
                 code = self._work(events)
             except (StageFailed, OSError) as error:
@@ -65,6 +67,8 @@ class Agent:
                 cause = {"cause": "crashed" if may_pass else "failed"}
                 events.report.emit("error", **describe_fault(error) | cause)
                 code = 1
+            if code and kills.happened_lately:
+                events.report.emit("error", **KILLED_FOR_MEMORY)
             events.report.emit("exited", code=code, signalled=self._signalled_at is not None)
             # A server that has died is a crash, and no request to save.
             if not node.serves or self._signalled_at:

@@ -11,11 +11,12 @@ from typing import Any
 
 from weightline.base.errors import Diverged, InputError, StoreUnavailable, WeightlineError
 from weightline.base.secrets import hide_secrets
-from weightline.job.task import Cause
+from weightline.job.task import Cause, Shortage
 from weightline.store.disk import is_full_disk
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE
+_OUT_OF_GPU_MEMORY = re.compile(r"out of memory|OutOfMemoryError|ALLOC_FAILED", re.IGNORECASE)
+_OUT_OF_HOST_MEMORY = re.compile(
+    r"can(no|')t allocate memory|not enough memory|bad_alloc|(?<!OutOf)MemoryError", re.IGNORECASE
 )
 _LOST_PEER = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|gloo/transport|NCCL (error|communicator)|"
@@ -33,6 +34,13 @@ _TORCHRUNS_REPORT = re.compile(r"[EW]\d{4} .*torch/distributed/elastic/multiproc
 _FIRST_TO_END = re.compile(r"Root Cause \(first observed.*?exitcode *: (-?\d+)", re.DOTALL)
 _LINES_SHOWN, _LINES_JUDGED = 12, 40
 _LEAST_FREE_BYTES = 2**20
+
+KILLED_FOR_MEMORY = {
+    "cause": "out_of_memory",
+    "shortage": "memory",
+    "message": "the kernel killed a process",
+    "by_kernel": True,
+}
 
 
 class CommandFailed(Exception):
@@ -57,7 +65,7 @@ class CommandFailed(Exception):
         """The cause, and whether it only echoes another process's fault."""
         if self.signal in ("SIGKILL", "SIGTERM"):
             return "crashed", False
-        if _OUT_OF_MEMORY.search(self.output) or "MemoryError" in self.output:
+        if _is_out_of_memory(self.output):
             return "out_of_memory", False
         echo = bool(_LOST_PEER.search(self.output))
         is_passing = echo or self.signal or _MACHINE_FAULT.search(self.output)
@@ -72,7 +80,8 @@ def describe_fault(error: BaseException) -> dict[str, Any]:
     """The data of an `error` event."""
     if isinstance(error, CommandFailed):
         verdict, is_echo = error.verdict
-        return {"cause": verdict, "message": str(error), "echo": is_echo}
+        fault = {"cause": verdict, "message": str(error), "echo": is_echo}
+        return fault | _shortage(verdict, error.output)
     if isinstance(error, Unfinished):
         return {"cause": "preempted", "message": str(error), "echo": False}
     ours = isinstance(error, WeightlineError)
@@ -84,13 +93,24 @@ def describe_fault(error: BaseException) -> dict[str, Any]:
         cause = "bad_input"
     elif isinstance(error, Diverged):
         cause = "diverged"
-    elif isinstance(error, MemoryError) or (not ours and _OUT_OF_MEMORY.search(message)):
+    elif isinstance(error, MemoryError) or (not ours and _is_out_of_memory(message)):
         cause = "out_of_memory"
     elif echo or isinstance(error, StoreUnavailable) or _MACHINE_FAULT.search(message):
         cause = "crashed"
     elif is_full_disk(error) or _FULL_DISK.search(message):
         message = full_disk_message(message)
-    return {"cause": cause, "message": hide_secrets(message)[:4000], "echo": echo}
+    fault = {"cause": cause, "message": hide_secrets(message)[:4000], "echo": echo}
+    return fault if ours else fault | _shortage(cause, message)
+
+
+def _is_out_of_memory(text: str) -> bool:
+    return bool(_OUT_OF_GPU_MEMORY.search(text) or _OUT_OF_HOST_MEMORY.search(text))
+
+
+def _shortage(cause: Cause, text: str) -> dict[str, Shortage]:
+    if cause == "out_of_memory" and not _OUT_OF_GPU_MEMORY.search(text):
+        return {"shortage": "memory"}
+    return {"shortage": "disk"} if cause == "failed" and _FULL_DISK.search(text) else {}
 
 
 def is_full(folder: Path) -> bool:

@@ -128,7 +128,7 @@ class Ranks:
     def _report_death(self, rank: int | None, code: int | None) -> None:
         if is_full(self._node.folder):  # Then the rank could not write its own error.
             message = full_disk_message(str(self._node.folder))
-            self._report.emit("error", cause="failed", rank=rank, message=message)
+            self._report.emit("error", cause="failed", rank=rank, message=message, shortage="disk")
         elif not self._asked_to_stop:
             how = f" by {signal_name(-code)}" if code and code < 0 else ""
             self._report.emit("error", cause="crashed", rank=rank, message=f"it was killed{how}.")

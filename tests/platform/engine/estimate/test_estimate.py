@@ -131,13 +131,13 @@ def test_zero_is_offered_only_to_an_optimizer_that_it_can_run(empty_lab, optim, 
     assert any(name.startswith("zero") for name in strategies) == offered
 
 
-def test_too_little_host_memory_disk_or_money_is_warned_of(empty_lab):
+def test_too_little_money_is_warned_of(empty_lab):
     with_cluster(empty_lab, gpu="H100", price_per_gpu_hour=3)
-    empty_lab.recipe(base=D20, compute={"memory": "8Gi", "disk": "1GB", "max_cost": 5})
+    empty_lab.recipe(base=D20, compute={"max_cost": 5})
 
     keys = [warning.split()[1] for warning in needs(empty_lab).warnings]
 
-    assert keys == ["compute.memory", "compute.disk", "compute.max_cost", "model.depth"]
+    assert keys == ["compute.max_cost", "model.depth"]
 
 
 @pytest.mark.parametrize(

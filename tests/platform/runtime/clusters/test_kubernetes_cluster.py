@@ -7,7 +7,7 @@ import pytest
 
 from support.lab import until
 from weightline.base.errors import StageFailed
-from weightline.job.task import Layout
+from weightline.job.task import Derived, Layout, Resources
 from weightline.runtime.clusters import cluster_settings
 from weightline.runtime.clusters.base import Launch
 from weightline.runtime.clusters.kubernetes.cluster import KubernetesCluster
@@ -151,3 +151,23 @@ def test_examining_names_what_is_missing(kube, tmp_path):
         "may not create secrets, which jobs need for MY_TOKEN" in with_secret["permissions"].detail
     )
     assert kube.get("jobs") == []
+
+
+def test_derived_requests_are_no_limits_and_one_that_finds_no_room_is_known(kube, start, tmp_path):
+    admin = KubernetesCluster("rig", cluster_settings(kube.cluster()), tmp_path)
+    room = admin.room(Layout(gpus_per_node=8))
+    [node] = room.nodes
+
+    def asking_for(memory):
+        ranks = Resources(cpus=0.05, memory_bytes=memory, disk_bytes=2**30)
+        return {"derived": Derived(ranks=ranks)}
+
+    hog = f"{sys.executable} -c \"b'x' * 2**27\" && echo survived; {WAIT}"
+    cluster = start("wl-modest", hog, launch=asking_for(2**24))
+    start("wl-large", launch=asking_for(node.memory_bytes + 2**30))
+
+    assert room.is_final and node.cpus and node.disk_bytes
+    assert cluster.room(Layout()) is None  # Its account may not list nodes.
+    assert status_when(cluster, "wl-large", "queued", "Insufficient memory").shortage == "room"
+    status_when(cluster, "wl-modest", "running")
+    until(lambda: "survived" in cluster.logs("wl-modest"), pause=0.5)

@@ -7,7 +7,7 @@ import pytest
 
 from support.lab import until
 from weightline.base.errors import ClusterUnavailable, InputError, StageFailed
-from weightline.job.task import ExtraNode, Layout
+from weightline.job.task import Derived, ExtraNode, Layout, Resources
 from weightline.runtime.clusters import cluster_settings
 from weightline.runtime.clusters.base import Launch
 from weightline.runtime.clusters.slurm import cluster as slurm_cluster
@@ -199,3 +199,19 @@ def test_a_login_node_that_turns_us_away_is_an_outage(slurm, opened, tmp_path):
         cluster.refuse_unusable(storage)
     with pytest.raises(InputError, match="is a folder that login lacks"):
         opened(**slurm.over_ssh()).refuse_unusable(Storage("/var/lib/dpkg/store"))  # Covered there.
+
+
+def test_derived_requests_suit_the_partition_and_one_that_is_refused_is_left_out(slurm, opened):
+    cluster, layout = opened(partition="short"), Layout(gpus_per_node=8)
+    room = cluster.room(layout)
+    assert [(each.cpus, each.memory_bytes) for each in room.nodes] == [(16, 2**36)] * 2
+    assert (room.default_memory, cluster.time_limit(room)) == (2**31, 300)
+    wanted = Resources(cpus=4, memory_bytes=2**33, disk_bytes=2**33)
+
+    for ranks, granted in ((cluster.requests(layout, wanted, room), "4 8G 0"), (wanted, "2 1G 0")):
+        name, job = submit(cluster, layout=layout, derived=Derived(ranks=ranks))
+        status_when(cluster, name, "running")
+        assert (
+            slurm("squeue", "--noheader", f"--jobs={job}", "--format=%C %m %d").strip() == granted
+        )
+        cluster.cancel(name, 0)

@@ -149,11 +149,13 @@ def test_of_two_faults_the_one_that_caused_the_other_is_named(cause, lead, blame
     assert diagnose(progress, Status("ended"), None, False, None, []).host == blamed
 
 
-@pytest.mark.parametrize(("host", "cause"), [("server", "failed"), ("trainer", "out_of_memory")])
-def test_no_micro_batch_is_halved_for_the_servers_memory(host, cause):
-    status = Status("ended", "pod p was OOM-killed", "out_of_memory", host)
+@pytest.mark.parametrize("host", ["server", "trainer"])
+def test_a_kill_for_memory_says_if_it_was_the_servers(host):
+    status = Status("ended", "pod p was OOM-killed", "out_of_memory", host, shortage="memory")
 
-    assert diagnose(pulse_of(), status, None, False, None, []).cause == cause
+    outcome = diagnose(pulse_of(), status, None, False, None, [])
+
+    assert (outcome.shortage, "the server's" in outcome.message) == ("memory", host == "server")
 
 
 def test_the_record_of_a_task_without_a_server_does_not_mention_one():

@@ -9,7 +9,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -32,6 +32,7 @@ from weightline.runtime.clusters.base import (
     Cluster,
     Launch,
     RecentStatuses,
+    Room,
     Status,
     endpoint_option,
     endpoint_variable,
@@ -46,7 +47,7 @@ from weightline.runtime.clusters.docker.compose_file import (
     job_folder,
     store_folder,
 )
-from weightline.runtime.clusters.local import visible_gpus
+from weightline.runtime.clusters.local import room_here, visible_gpus
 from weightline.runtime.clusters.shell import join
 from weightline.runtime.worker.machine import describe_machine
 from weightline.store.manifest import Machine
@@ -209,6 +210,11 @@ class DockerCluster(Cluster[DockerSettings]):
             "Lower it, or choose another cluster with --cluster."
         )
 
+    def room(self, layout: Layout) -> Room:
+        """The engine shares this machine's folders, so it has no more than this machine."""
+        room = room_here(job_folder(self.home, ""))
+        return replace(room, fixes={**room.fixes, "disk": f"Free some in {self.home}."})
+
     def refuse_unusable(self, storage: Storage) -> None:
         self._checkup(storage).refuse_unusable()
 
@@ -229,7 +235,8 @@ class DockerCluster(Cluster[DockerSettings]):
             with contextlib.suppress(Refused):  # It has been removed since.
                 if self._docker.ran_out_of_memory(each):
                     reason = f"container {each.service} ran out of memory"
-                    return Status("ended", reason, "out_of_memory", socket.gethostname())
+                    host = socket.gethostname()
+                    return Status("ended", reason, "out_of_memory", host, shortage="memory")
         if failed:
             first = max(failed, key=lambda each: each.exit_code)  # A kill explains a plain failure.
             return Status("ended", f"container {first.service} exited with code {first.exit_code}")

@@ -15,6 +15,7 @@ import yaml
 from pydantic import Field, PositiveInt, model_validator
 
 from weightline.base.paths import starting_at
+from weightline.job.task import Resources
 from weightline.recipe.section import Bytes, KeyProblems, Section, Strings
 from weightline.runtime.clusters.base import ClusterSettings, Launch, store_variables
 from weightline.runtime.clusters.shell import with_setup
@@ -139,6 +140,11 @@ class ComposeFile:
         gpus = list(self.gpus[first : first + (extra.gpus if extra else layout.gpus_per_node)])
         python = (extra and extra.python) or settings.python
         device = {"driver": "nvidia", "device_ids": gpus, "capabilities": ["gpu"]}
+        reserved: dict[str, Any] = {"devices": [device]} if gpus else {}
+        # It is no limit. Docker refuses one above the limit, and two ways of saying it.
+        derived = (launch.derived.server if extra else launch.derived.ranks) or Resources()
+        if derived.memory_bytes and not any(key.startswith("mem") for key in settings.service):
+            reserved["memory"] = str(derived.memory_bytes)
         service = {
             "image": (extra and extra.image) or settings.image,
             # As the entry point, so that the image's own entry point and command are both dropped.
@@ -153,7 +159,7 @@ class ComposeFile:
             "cpus": layout.cpus,
             "mem_limit": layout.memory_bytes,
             "network_mode": "host" if settings.host_network else None,
-            "deploy": {"resources": {"reservations": {"devices": [device]}}} if gpus else None,
+            "deploy": {"resources": {"reservations": reserved}} if reserved else None,
             "environment": self._environment(node, bool(gpus)),
             "labels": {f"weightline.{name}": value for name, value in launch.labels.items()},
             **settings.service,

@@ -1,20 +1,21 @@
 """The four calls, on Kubernetes. Polling reads only the task's own objects."""
 
 import contextlib
+import functools
 import math
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
 
 from weightline.base.errors import ClusterUnavailable
 from weightline.base.findings import Finding
-from weightline.job.task import Cause
-from weightline.runtime.clusters.base import Cluster, Launch, Status
-from weightline.runtime.clusters.kubernetes import checkup, manifests
+from weightline.job.task import Cause, Layout, Resources, Shortage
+from weightline.runtime.clusters.base import Cluster, Launch, Room, Status
+from weightline.runtime.clusters.kubernetes import checkup, manifests, nodes
 from weightline.runtime.clusters.kubernetes.api import Api, Refused
 from weightline.runtime.clusters.kubernetes.manifests import (
     CONTAINER,
@@ -32,6 +33,9 @@ _TROUBLE = ("ErrImagePull", "ImagePullBackOff", "CreateContainer")
 _PASSING = re.compile(
     r"too ?many ?requests|QPS|time(d )?out|deadline|EOF|reset|unavailable|\b(429|50\d)\b",
     re.IGNORECASE,
+)
+_USED_TOO_MUCH = re.compile(
+    rf"low on resource: (memory|ephemeral-storage).*Container {CONTAINER} was using"
 )
 
 Warnings = Callable[[Object], str]
@@ -55,6 +59,7 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
     settings_type = KubernetesSettings
     language = "yaml"
     runs_images = True
+    is_asked_for_room = True
 
     def __init__(self, name: str, settings: KubernetesSettings, home: Path) -> None:
         super().__init__(name, settings, home)
@@ -122,6 +127,21 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
             objects, Dumper=_Plain, explicit_start=True, sort_keys=False, allow_unicode=True
         )
 
+    def room(self, layout: Layout) -> Room | None:
+        return nodes.room_among(self._nodes, layout, self.settings)
+
+    def requests(self, layout: Layout, wanted: Resources, room: Room | None) -> Resources:
+        return nodes.requests(layout, wanted, self.settings)
+
+    @functools.cached_property
+    def _nodes(self) -> list[Object]:
+        """Most accounts may not list them. Version 0 lets the server answer from its cache."""
+        with contextlib.suppress(Refused):
+            return (self._api.call("GET", "/api/v1/nodes", resourceVersion="0") or {}).get(
+                "items", []
+            )
+        return []
+
     def refuse_unusable(self, storage: Storage) -> None:
         checkup.refuse_unusable(self._api, self.name, self.settings, storage)
 
@@ -139,6 +159,8 @@ class KubernetesCluster(Cluster[KubernetesSettings]):
         else:
             status = self._status_of(job, pods, seen)
 
+        if status.state in ("queued", "refused") and nodes.is_about_size(status.reason):
+            status = replace(status, shortage="room")
         if (bearable := seconds_to_bear(status.reason)) is None:
             seen.failing_since = None
         elif seen.failing_since is None:
@@ -246,9 +268,14 @@ def _endings(
         if reason in _NOT_STARTED:  # The node's fault, as with a broken GPU driver.
             yield _ended(pod, f"could not start: {message}", "crashed")
         if reason == "OOMKilled":
-            yield _ended(pod, "was OOM-killed: it used more than its memory limit", "out_of_memory")
-        if re.search("exceed.* limit", message := _evicted(pod).get("message", "")):
-            yield _ended(pod, f"was evicted: {message.strip()} Raise compute.disk", "failed")
+            yield _ended(pod, "was OOM-killed", "out_of_memory", "memory")
+        message = _evicted(pod).get("message", "").strip().removesuffix(".")
+        if re.search("exceed.* limit", message):
+            yield _ended(pod, f"was evicted: {message}", "failed", "disk")
+        # Another node may have more to spare, so it stays an eviction.
+        if found := _USED_TOO_MUCH.search(message):
+            shortage: Shortage = "memory" if found[1] == "memory" else "disk"
+            yield _ended(pod, f"was evicted: {message}", "preempted", shortage)
     for pod in pods:
         if disruption := _condition(pod, "DisruptionTarget") or _evicted(pod):
             why = f"{disruption.get('reason')}: {disruption.get('message', '')}".rstrip(": .")
@@ -280,9 +307,10 @@ def _why_pending(pod: Object, warnings: Warnings) -> str:
     return warnings(pod)
 
 
-def _ended(pod: Object, what: str, cause: Cause | None) -> Status:
+def _ended(pod: Object, what: str, cause: Cause | None, shortage: Shortage | None = None) -> Status:
     where = f" on {_node(pod)}" if _node(pod) else ""
-    return Status("ended", f"pod {pod['metadata']['name']}{where} {what}", cause, _node(pod))
+    reason = f"pod {pod['metadata']['name']}{where} {what}"
+    return Status("ended", reason, cause, _node(pod), shortage=shortage)
 
 
 def _condition(thing: Object, kind: str, status: str = "True") -> Object:

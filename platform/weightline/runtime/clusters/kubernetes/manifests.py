@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from weightline.job.task import Derived
 from weightline.recipe.section import KeyProblems, Section, Strings, Variables
 from weightline.runtime.clusters.base import ClusterSettings, Launch, store_variables
 from weightline.runtime.clusters.shell import with_setup
@@ -20,7 +21,9 @@ Object = dict[str, Any]
 
 CONTAINER = "worker"
 GPU = "nvidia.com/gpu"
-_SCRATCH = "/scratch"
+SCRATCH = "/scratch"
+RESOURCE_NAMES = {"cpus": "cpu", "memory_bytes": "memory", "disk_bytes": "ephemeral-storage"}
+"""By the fields of a layout."""
 
 JOB_LABEL = "weightline/job"
 EXTRA_JOB = "weightline/extra-job"
@@ -95,10 +98,16 @@ class KubernetesSettings(ClusterSettings):
     pod_spec: dict[str, Any] = {}
     """Merged into each pod's spec last. Lists of named things merge by name."""
 
+    @property
+    def derives_resources(self) -> bool:
+        """Kueue holds back for ever a Job that its queue has no quota for, and doesn't say why."""
+        return not self.queue if self.derive_resources is None else self.derive_resources
+
 
 def job(launch: Launch, settings: KubernetesSettings) -> Object:
     if not _needs_second_job(launch, settings):
-        return _job(launch, settings, launch.layout.all_nodes)
+        alike = Derived(ranks=launch.derived.of_any_node)
+        return _job(replace(launch, derived=alike), settings, launch.layout.all_nodes)
     first = _job(launch, settings, launch.layout.nodes)
     first["metadata"]["annotations"] = first["metadata"]["annotations"] | {
         EXTRA_JOB: extra_job_name(launch.name)
@@ -148,7 +157,8 @@ def _second_job(launch: Launch, settings: KubernetesSettings) -> Object:
     extra = launch.layout.extra
     assert extra
     alone = launch.layout.model_copy(update={"nodes": 1, "gpus_per_node": extra.gpus})
-    second = _job(replace(launch, layout=alone), settings, 1)
+    its_own = Derived(ranks=launch.derived.server or launch.derived.ranks)
+    second = _job(replace(launch, layout=alone, derived=its_own), settings, 1)
     second["metadata"]["name"] = extra_job_name(launch.name)
     _fit_to_extra_node(second["spec"]["template"]["spec"], launch, settings)
     return second
@@ -205,7 +215,7 @@ def _metadata(launch: Launch, settings: KubernetesSettings) -> Object:
 def _pod_of(launch: Launch, settings: KubernetesSettings) -> Object:
     volumes = {
         "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
-        _SCRATCH: {"name": "scratch", "emptyDir": {}},
+        SCRATCH: {"name": "scratch", "emptyDir": {}},
     }
     volumes |= {m.path: {"name": f"mount-{n}", **_source(m)} for n, m in enumerate(settings.mounts)}
     read_only = {mount.path: {"readOnly": True} for mount in settings.mounts if mount.read_only}
@@ -255,7 +265,7 @@ def _fit_to_extra_node(pod: Object, launch: Launch, settings: KubernetesSettings
 
 def _variables(launch: Launch) -> dict[str, str]:
     values = store_variables()
-    values |= {"WEIGHTLINE_SCRATCH": _SCRATCH, "WEIGHTLINE_CACHE": f"{_SCRATCH}/cache"}
+    values |= {"WEIGHTLINE_SCRATCH": SCRATCH, "WEIGHTLINE_CACHE": f"{SCRATCH}/cache"}
     if launch.storage_options:
         values["WEIGHTLINE_STORAGE_OPTIONS"] = json.dumps(dict(launch.storage_options))
     # A pod that has no GPU would see all of its node's, if the image asks for them.
@@ -286,13 +296,10 @@ def _resources(launch: Launch, settings: KubernetesSettings) -> Object:
         return {k: v for k, v in amounts.items() if "/" not in k or layout.gpus_per_node}
 
     requests, limits = map(for_this_pod, (settings.resources.requests, settings.resources.limits))
-    sizes = {
-        "cpu": layout.cpus,
-        "memory": layout.memory_bytes,
-        "ephemeral-storage": layout.disk_bytes,
-    }
-    for name, size in sizes.items():
-        if size:
+    for field, name in RESOURCE_NAMES.items():
+        if derived := getattr(launch.derived.ranks, field):
+            requests[name] = f"{derived:g}" if name == "cpu" else _as_quantity(derived)
+        if size := getattr(layout, field):
             requests[name] = str(size)
             # Only memory is capped unasked: a CPU limit throttles, and a disk limit evicts.
             if name == "memory" or name in limits:
@@ -301,6 +308,10 @@ def _resources(launch: Launch, settings: KubernetesSettings) -> Object:
         limits[GPU] = str(layout.gpus_per_node)
         requests.pop(GPU, None)
     return _given({"requests": requests, "limits": limits})
+
+
+def _as_quantity(size: int) -> str:
+    return f"{size // 2**20}Mi" if size % 2**30 else f"{size // 2**30}Gi"
 
 
 def _source(mount: Mount) -> Object:

@@ -1,6 +1,7 @@
 """The four calls, on SLURM. A job is found by its name, so any process can take it over."""
 
 import contextlib
+import functools
 import math
 import os
 import posixpath
@@ -12,10 +13,10 @@ from pathlib import Path
 
 from weightline.base.errors import ClusterUnavailable, StageFailed
 from weightline.base.findings import Finding
-from weightline.job.task import Cause
-from weightline.runtime.clusters.base import Cluster, Launch, Status
+from weightline.job.task import Cause, Derived, Layout, Resources, Shortage
+from weightline.runtime.clusters.base import Cluster, Launch, Room, Status
 from weightline.runtime.clusters.shell import quote
-from weightline.runtime.clusters.slurm import checkup
+from weightline.runtime.clusters.slurm import checkup, nodes
 from weightline.runtime.clusters.slurm.login import Login, Refused
 from weightline.runtime.clusters.slurm.script import (
     SlurmSettings,
@@ -34,7 +35,7 @@ _ENDINGS: dict[str, tuple[str, Cause | None]] = {
     "PREEMPTED": ("was pre-empted", "preempted"),
     "NODE_FAIL": ("lost a node", "crashed"),
     "BOOT_FAIL": ("had a node that did not boot", "crashed"),
-    "OUT_OF_MEMORY": ("used more than its memory; raise compute.memory", "out_of_memory"),
+    "OUT_OF_MEMORY": ("used more than its memory", "out_of_memory"),
     "DEADLINE": ("could not meet its deadline", "failed"),
     "SPECIAL_EXIT": ("failed, and is held", "crashed"),
     "REQUEUE_HOLD": ("was requeued, and is held", "requeued"),
@@ -45,8 +46,9 @@ _FROZEN = ("SUSPENDED", "STOPPED")
 # SLURM would keep such a job in the queue for ever.
 _HOPELESS = re.compile(
     r"PartitionTimeLimit|BadConstraints|Invalid(Account|QOS)|DependencyNeverSatisfied"
-    r"|(QOS|Assoc)Max(?!Jobs|Submit)\w*Per(Job|Node)\w*|QOSMin\w+"
+    r"|(QOS|Assoc)Max(?!Jobs|Submit)\w*Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit"
 )
+_ABOUT_SIZE = re.compile(r"Mem|Cpu|CPU|Billing|TRES|BadConstraints")
 _NEVER_STARTS = re.compile(r"launch.failed.requeued.held|JobHoldMaxRequeue|JobLaunchFailure")
 
 _LONGEST_PAUSE = 30.0
@@ -99,12 +101,14 @@ class _Seen:
 
 class SlurmCluster(Cluster[SlurmSettings]):
     settings_type = SlurmSettings
+    is_asked_for_room = True
 
     def __init__(self, name: str, settings: SlurmSettings, home: Path) -> None:
         super().__init__(name, settings, home)
         self.runs_images = settings.container is not None
         self._login = Login(name, settings, home.parent)
         self._seen: dict[str, _Seen] = {}
+        self._without_derived: set[str] = set()
 
     def submit(self, launch: Launch) -> str:
         try:
@@ -154,11 +158,29 @@ class SlurmCluster(Cluster[SlurmSettings]):
         log = posixpath.join(self._login.workdir, log_path(name, self.settings))
         commands = [f"squeue --jobs={job_id}", f"tail -F {quote(log)}"]
         state, output = map(self._login.as_typed, commands)
-        return f"SLURM job {job_id}. Its state: `{state}`. Its log: `{output}`."
+        hint = f"SLURM job {job_id}. Its state: `{state}`. Its log: `{output}`."
+        if name in self._without_derived:
+            hint += " sbatch refused the derived cores, memory or disk, so it goes without them."
+        return hint
 
     def expect_change(self, name: str) -> None:
         seen = self._seen.setdefault(name, _Seen())
         seen.at, seen.changed_at = -math.inf, time.monotonic()
+
+    def room(self, layout: Layout) -> Room | None:
+        return self._site.room(layout, self.settings)
+
+    def requests(self, layout: Layout, wanted: Resources, room: Room | None) -> Resources:
+        return nodes.requests(layout, wanted, room, self.settings)
+
+    def time_limit(self, room: Room | None) -> float | None:
+        if given := self.settings.sbatch.get("time"):
+            return nodes.parse_time(str(given))
+        return room.time_limit if room else None
+
+    @functools.cached_property
+    def _site(self) -> nodes.Site:
+        return nodes.Site.ask(self._login)
 
     def refuse_unusable(self, storage: Storage) -> None:
         checkup.refuse_unusable(self._login, self.name, self.settings, storage)
@@ -179,9 +201,12 @@ class SlurmCluster(Cluster[SlurmSettings]):
         try:
             answer = self._login.in_workdir(command, variables)
         except Refused:
-            if not launch.avoid_hosts:
-                raise
-            return self._sbatch(replace(launch, avoid_hosts=()))  # There may be no other nodes.
+            if launch.avoid_hosts:  # There may be no other nodes.
+                return self._sbatch(replace(launch, avoid_hosts=()))
+            if not launch.derived.is_empty:  # A site has rules that sinfo does not show.
+                self._without_derived.add(launch.name)
+                return self._sbatch(replace(launch, derived=Derived()))
+            raise
         # A site's wrapper may print more, and a federation adds `;cluster`.
         ids = [line.partition(";")[0].strip() for line in answer.splitlines()]
         if job_id := next(filter(str.isdigit, reversed(ids)), None):
@@ -248,14 +273,16 @@ def status_of(job: Job) -> Status:
     if job.has_ended:
         what, cause = _ENDINGS[job.state]
         reason = f"{it} {what} ({job.state})" if what else ""
-        return Status("ended", reason, cause, seconds_left=job.seconds_left)
+        shortage: Shortage | None = "memory" if cause == "out_of_memory" else None
+        return Status("ended", reason, cause, seconds_left=job.seconds_left, shortage=shortage)
     if job.state in _FROZEN:
         return Status("suspended", f"{it} is {job.state}")
     if not job.is_waiting:  # Also COMPLETING, which hides how it ended, and states to come.
         return Status("running", seconds_left=job.seconds_left)
     if _HOPELESS.fullmatch(job.reason):
         fix = "Check compute.time_limit, the job's size, and the partition, account and qos."
-        return Status("refused", f"{it} would wait for ever{why}. {fix}")
+        shortage = "room" if _ABOUT_SIZE.search(job.reason) else None
+        return Status("refused", f"{it} would wait for ever{why}. {fix}", shortage=shortage)
     return Status("queued", f"{it} is {job.state}{why}")
 
 

@@ -56,7 +56,9 @@ class Login:
         folder = quote(self.workdir or ".")
         return self.shell(f"{home}mkdir -p -- {folder} && cd -- {folder} && {script}", variables)
 
-    def shell(self, script: str, variables: Mapping[str, str] | None = None) -> str:
+    def shell(
+        self, script: str, variables: Mapping[str, str] | None = None, seconds: float = _SECONDS
+    ) -> str:
         """All goes through bash's input, so no secret shows in a list of processes."""
         variables = variables or {}
         named = {k: v for k, v in variables.items() if k.isascii() and k.isidentifier()}
@@ -64,7 +66,7 @@ class Login:
         lines = [f"echo {_MARK}; echo {_MARK} >&2", _CLEAN_ENVIRONMENT, *exports, script]
         try:
             status, *streams = _run(
-                self._bash(), "{{\n{}\n}} </dev/null\n".format("\n".join(lines)), variables
+                self._bash(), "{{\n{}\n}} </dev/null\n".format("\n".join(lines)), variables, seconds
             )
         except subprocess.TimeoutExpired:
             raise ClusterUnavailable(f"SLURM on {self.place} does not answer") from None
@@ -96,7 +98,9 @@ class Login:
         return ["ssh", *self._settings.ssh_options, *ours, "--", host, "bash", "-l"]
 
 
-def _run(command: list[str], given: str, variables: Mapping[str, str]) -> tuple[int, bytes, bytes]:
+def _run(
+    command: list[str], given: str, variables: Mapping[str, str], seconds: float
+) -> tuple[int, bytes, bytes]:
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
@@ -106,7 +110,7 @@ def _run(command: list[str], given: str, variables: Mapping[str, str]) -> tuple[
         start_new_session=True,  # Ctrl-C is for the orchestrator, which then cancels.
     ) as process:
         try:
-            output, said = process.communicate(os.fsencode(given), timeout=_SECONDS)
+            output, said = process.communicate(os.fsencode(given), timeout=seconds)
         except BaseException:
             # An sbatch that went on trying would submit a job that nobody watches.
             with contextlib.suppress(ProcessLookupError):

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from weightline.job.needs import CORES_PER_PROCESS
 from weightline.recipe.section import KeyProblems, Section, Strings
 from weightline.runtime.clusters.base import (
     EARLY_WARNING_SECONDS,
@@ -33,8 +34,6 @@ _BY_WEIGHTLINE = {
 }
 
 _LONGEST_WARNING = 65535
-# SLURM's own default is one core for a node's whole task, however many GPUs it feeds.
-_CORES_PER_PROCESS = 2
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # Most options have the one variable SBATCH_OPTION. Each of these has its whole group.
 _RIVALS = {
@@ -248,6 +247,7 @@ def _variables(launch: Launch) -> dict[str, str]:
 def _sbatch_options(launch: Launch, settings: SlurmSettings) -> dict[str, str | bool | None]:
     layout, given = launch.layout, settings.sbatch
     gpus = max(layout.gpus_per_node, layout.extra.gpus if layout.extra else 0)
+    derived = launch.derived.of_any_node
     options: dict[str, str | bool | None] = {
         "job-name": launch.name,
         "account": settings.account,
@@ -256,9 +256,10 @@ def _sbatch_options(launch: Launch, settings: SlurmSettings) -> dict[str, str | 
         "nodes": str(layout.all_nodes),
         "ntasks-per-node": "1",
         "gres": None,
-        "cpus-per-task": str(_CORES_PER_PROCESS * layout.processes_per_node),
-        "mem": None,
-        "tmp": None,
+        # SLURM's own default is one core for a node's whole task, however many GPUs it feeds.
+        "cpus-per-task": str(int(derived.cpus or CORES_PER_PROCESS * layout.processes_per_node)),
+        "mem": _size(derived.memory_bytes) if derived.memory_bytes else None,
+        "tmp": _size(derived.disk_bytes) if derived.disk_bytes else None,
         "time": None,
         "signal": f"URG@{min(math.ceil(launch.grace_seconds), _LONGEST_WARNING)}",
         "requeue": "no-requeue" not in given,

@@ -13,13 +13,15 @@ import yaml
 
 from weightline.base.errors import ClusterUnavailable, InputError, raise_together, require_extra
 from weightline.base.findings import Finding
-from weightline.job.task import Layout
-from weightline.runtime.clusters.base import PROBE, Cluster, Launch, RecentStatuses, Status
+from weightline.job.task import Layout, Resources
+from weightline.runtime.clusters.base import PROBE, Cluster, Launch, RecentStatuses, Room, Status
 from weightline.runtime.clusters.vertex.custom_job import (
     VertexSettings,
     accelerator_of,
     custom_job,
     gpu_counts,
+    requests,
+    room_for,
     withheld,
 )
 from weightline.runtime.clusters.vertex.google import LIBRARY, SECONDS, Google, Refused, explained
@@ -37,6 +39,7 @@ _MISTAKES = (3, 5, 7, 9)
 
 _POLL_SECONDS = 5.0
 _SECONDS_TO_END = 600.0
+_SPOT_NOTICE_SECONDS = 30.0
 _LOG_LINES = 200
 
 
@@ -119,6 +122,15 @@ class VertexCluster(Cluster[VertexSettings]):
             return f"is {wanted}, but on Vertex AI {machine} has {choices} GPUs. Use one of those."
         return None
 
+    def room(self, layout: Layout) -> Room | None:
+        return room_for(layout, self.settings)
+
+    def requests(self, layout: Layout, wanted: Resources, room: Room | None) -> Resources:
+        return requests(layout, wanted, self.settings)
+
+    def notice_seconds(self) -> float | None:
+        return _SPOT_NOTICE_SECONDS if self.settings.spot else None
+
     def refuse_unusable(self, storage: Storage) -> None:
         _Checkup(self._jobs, self.name, self.settings, storage).refuse_unusable()
 
@@ -175,10 +187,12 @@ def _status_of(state: str, has_started: bool, code: int, message: str) -> Status
     if re.search("preempt|stockout", verdict, re.IGNORECASE):
         return Status("ended", message, "preempted")
     if re.search("out.of.memory", verdict, re.IGNORECASE) or "reason: OOMKilled" in message:
-        return Status("ended", message, "out_of_memory")
+        return Status("ended", message, "out_of_memory", shortage="memory")
+    if re.search("out.of.disk", verdict, re.IGNORECASE):
+        return Status("ended", message, "failed", shortage="disk")
     is_mistake = code in _MISTAKES or "quota" in verdict
     if is_mistake and not has_started and "exited with" not in verdict:
-        return Status("refused", message)
+        return Status("refused", message, shortage="room" if "quota" in verdict else None)
     return Status("ended", message or f"Vertex AI ended it as {state}")
 
 

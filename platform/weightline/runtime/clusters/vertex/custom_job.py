@@ -13,10 +13,16 @@ from pydantic import Field, model_validator
 
 from weightline.base.errors import InputError, suggest
 from weightline.base.secrets import holds_secret, secret_values
-from weightline.job.task import Layout
+from weightline.job.task import Layout, Resources
 from weightline.recipe.gpus import find_gpu
 from weightline.recipe.section import KeyProblems, Variables
-from weightline.runtime.clusters.base import ClusterSettings, Launch, store_variables
+from weightline.runtime.clusters.base import (
+    ClusterSettings,
+    Launch,
+    NodeSize,
+    Room,
+    store_variables,
+)
 from weightline.runtime.clusters.shell import with_setup
 from weightline.runtime.clusters.vertex.google import Emulator, ProjectId, Region, matching
 
@@ -41,6 +47,9 @@ Object = dict[str, Any]
 _ENTRY = "weightline.runtime.clusters.vertex.entry"
 _MOST_VARIABLES = 100
 _SYSTEM_DISK_GB = 100
+_LARGEST_DISK_GB = 64_000
+# Of the default disk, the system and the image leave at least this much.
+_ALWAYS_FREE_BYTES = 10 * 10**9
 # The supervisor stops a job at its time limit. Vertex AI's own is for a job that nobody watches.
 _SECONDS_BEYOND_LIMIT = 1800
 _SECRET = r"[\w-]+|projects/[\w.:-]+/secrets/[\w-]+/versions/[\w-]+"
@@ -179,6 +188,49 @@ def gpu_counts(settings: VertexSettings) -> list[int]:
     return sorted({machine.gpus for machine in offers})
 
 
+def room_for(layout: Layout, settings: VertexSettings) -> Room | None:
+    """None for a machine type that only Vertex AI can judge."""
+    if not (machines := _candidates(settings, layout.gpus_per_node)):
+        return None
+    largest, disk = (
+        max(machines, key=lambda each: each.gibibytes),
+        _LARGEST_DISK_GB - _SYSTEM_DISK_GB,
+    )
+    node = NodeSize(
+        cpus=max(each.cores for each in machines),
+        memory_bytes=int(largest.gibibytes * _GIB),
+        disk_bytes=disk * 10**9,
+        gpus=largest.gpus,
+    )
+    key = "machine_type" if layout.gpus_per_node else "cpu_machine_type"
+    more_gpus = "Raise compute.gpus_per_node, or name" if layout.gpus_per_node else "Name"
+    return Room(
+        f"Vertex AI's {largest.type}",
+        [node] * layout.nodes,
+        enforces=("disk",) if getattr(settings, key) else ("cpus", "memory", "disk"),
+        fixes={"memory": f"{more_gpus} a larger machine in the cluster's {key}."},
+    )
+
+
+def requests(layout: Layout, wanted: Resources, settings: VertexSettings) -> Resources:
+    """The whole machine that holds them, so that a job that asks for more gets the next."""
+    machines = _candidates(settings, layout.gpus_per_node)
+    is_named = settings.machine_type if layout.gpus_per_node else settings.cpu_machine_type
+    if is_named or not machines or not (wanted.cpus or wanted.memory_bytes):
+        return Resources(disk_bytes=wanted.disk_bytes)
+    try:
+        machine = _smallest(
+            machines, _cores(layout, wanted), layout.memory_bytes or wanted.memory_bytes
+        )
+    except InputError:  # `room_for` shows that to whoever can name the key.
+        return Resources(disk_bytes=wanted.disk_bytes)
+    return Resources(
+        cpus=wanted.cpus and machine.cores,
+        memory_bytes=wanted.memory_bytes and int(machine.gibibytes * _GIB),
+        disk_bytes=wanted.disk_bytes,
+    )
+
+
 def accelerator_of(gpu: str) -> str | None:
     """A name means here what it means to the plan."""
     known = find_gpu(gpu)
@@ -201,9 +253,10 @@ def _pool(launch: Launch, settings: VertexSettings, first_node: int, replicas: i
     ]
     # `compute.cpus` and `memory` are the trainers' needs, and not their server's.
     size = Layout(gpus_per_node=extra.gpus) if extra else layout
+    derived = (launch.derived.server if extra else launch.derived.ranks) or Resources()
     pool: Object = {
         "replicaCount": replicas,
-        "machineSpec": _machine(settings, size),
+        "machineSpec": _machine(settings, size, derived),
         "containerSpec": {
             "imageUri": (extra and extra.image) or settings.image,
             "command": [python, "-m", _ENTRY],
@@ -211,8 +264,9 @@ def _pool(launch: Launch, settings: VertexSettings, first_node: int, replicas: i
             "env": [{"name": name, "value": variables[name]} for name in plain],
         },
     }
-    if layout.disk_bytes:
-        pool["diskSpec"] = {"bootDiskSizeGb": _SYSTEM_DISK_GB + math.ceil(layout.disk_bytes / 1e9)}
+    disk = layout.disk_bytes or derived.disk_bytes or 0
+    if layout.disk_bytes or disk > _ALWAYS_FREE_BYTES:
+        pool["diskSpec"] = {"bootDiskSizeGb": _SYSTEM_DISK_GB + math.ceil(disk / 1e9)}
     return pool
 
 
@@ -241,33 +295,42 @@ def _label(text: str) -> str:
     return re.sub("[^a-z0-9_-]+", "-", text.lower())[:63]
 
 
-def _machine(settings: VertexSettings, layout: Layout) -> Object:
-    if not (gpus := layout.gpus_per_node):
-        plain = [each for each in MACHINES if not each.gpus]
-        return {
-            "machineType": settings.cpu_machine_type
-            or _smallest(plain, layout.cpus, layout.memory_bytes).type
-        }
+def _machine(settings: VertexSettings, layout: Layout, derived: Resources) -> Object:
+    offers = _candidates(settings, gpus := layout.gpus_per_node)
+    size = _cores(layout, derived), layout.memory_bytes or derived.memory_bytes
+    if not gpus:
+        return {"machineType": settings.cpu_machine_type or _smallest(offers, *size).type}
     if not settings.gpu:
         raise InputError(
             "weightline.yaml: a job asks for GPUs, but its Vertex AI cluster has no gpu. "
             "Add one, such as gpu: H100."
         )
-    offers = _offers_of(settings.gpu, settings.machine_type)
     if not offers:
         accelerator = accelerator_of(settings.gpu)
         machine = Machine(str(settings.machine_type), 0, 0, accelerator, gpus)
     else:
-        # A server's node is rounded up. For the others, the cluster has objected.
-        count = next((each.gpus for each in offers if each.gpus >= gpus), offers[-1].gpus)
-        offers = [each for each in offers if each.gpus == count]
-        sized = not settings.machine_type
-        machine = _smallest(offers, layout.cpus, layout.memory_bytes) if sized else offers[0]
+        machine = offers[0] if settings.machine_type else _smallest(offers, *size)
     return {
         "machineType": machine.type,
         "acceleratorType": machine.accelerator,
         "acceleratorCount": machine.gpus,
     }
+
+
+def _candidates(settings: VertexSettings, gpus: int) -> list[Machine]:
+    """The known machines that a node with so many GPUs may get, smallest first."""
+    if not gpus:
+        named = settings.cpu_machine_type
+        return [each for each in MACHINES if not each.gpus and named in (None, each.type)]
+    offers = _offers_of(settings.gpu, settings.machine_type) if settings.gpu else []
+    # A server's node is rounded up. For the others, the cluster has objected.
+    counts = [each.gpus for each in offers]
+    count = next((each for each in counts if each >= gpus), max(counts, default=0))
+    return [each for each in offers if each.gpus == count]
+
+
+def _cores(layout: Layout, derived: Resources) -> float:
+    return layout.cpus or max(derived.cpus or 0, _CORES_PER_GPU * layout.gpus_per_node)
 
 
 def _offers_of(gpu: str, machine_type: str | None) -> list[Machine]:
@@ -278,11 +341,10 @@ def _offers_of(gpu: str, machine_type: str | None) -> list[Machine]:
     return [each for each in known if machine_type in (None, each.type)]
 
 
-def _smallest(machines: list[Machine], cores: int | None, memory: int | None) -> Machine:
+def _smallest(machines: list[Machine], cores: float, memory: int | None) -> Machine:
     """Of machines that have the same GPUs."""
     for machine in machines:
-        enough_cores = machine.cores >= (cores or _CORES_PER_GPU * machine.gpus)
-        if enough_cores and machine.gibibytes * _GIB >= (memory or 0):
+        if machine.cores >= cores and machine.gibibytes * _GIB >= (memory or 0):
             return machine
     largest = machines[-1]
     raise InputError(
