@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from weightline.ml.train.device import keep_freed_memory
-from weightline.ml.train.speed_ups import slice_loss
+from weightline.ml.train.speed_ups.sliced_loss import slice_loss
 
 ON_GPU = torch.cuda.is_available()
 

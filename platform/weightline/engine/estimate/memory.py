@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from weightline.ml.train.workload import FOUR_BIT_BYTES, Workload, can_slice, tokens_per_slice
+from weightline.ml.train.speed_ups.architectures import can_slice
+from weightline.ml.train.workload import FOUR_BIT_BYTES, Workload, tokens_per_slice
 from weightline.recipe.train import MUON
 
 # Tensors that an activation function keeps, where it is written as several operations.
@@ -49,7 +50,7 @@ def _loss_scratch(work: Workload) -> float:
     if not work.cost.is_padded:
         if work.arguments.get("use_liger_kernel"):
             return 2 * dimensions.head * 4
-        if can_slice(dimensions.model_type, work.strategy, work.lora, work.arguments):
+        if can_slice(dimensions.model_type, work.lora, work.arguments):
             return _sliced_loss(work)
         return (
             tokens * dimensions.vocabulary * (3 * 4 + dimensions.caps_logits * work.compute_bytes)
@@ -66,7 +67,8 @@ def _sliced_loss(work: Workload) -> float:
     dimensions, narrow = work.dimensions, work.compute_bytes % 4
     rows = min(work.tokens_at_once, tokens_per_slice(dimensions.vocabulary, work.on_gpu))
     logits = rows * dimensions.vocabulary * (4 + 4 * dimensions.caps_logits + 2 * narrow)
-    return logits + dimensions.head * (4 + narrow) + work.tokens_at_once * dimensions.width * 2 * 4
+    head = work.trains_head * dimensions.head * (4 + narrow)
+    return logits + head + work.tokens_at_once * dimensions.width * 2 * 4
 
 
 def _norms(work: Workload) -> float:

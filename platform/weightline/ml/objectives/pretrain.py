@@ -5,12 +5,12 @@ from typing import Any
 
 from weightline.ml.objectives.base import Objective
 from weightline.ml.train.setup import Setup
-from weightline.ml.train.workload import Cost, can_slice
+from weightline.ml.train.speed_ups.architectures import can_slice
+from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import LearningRates
 
 # Enough for a curve. The `evaluation` stage reads all of the held-out text.
 _VALIDATION_WINDOWS = 256
-_COMPILE_KEYS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
 
 
 class Pretrain(Objective):
@@ -34,7 +34,8 @@ class Pretrain(Objective):
         from weightline.ml.models.loading import is_stock
         from weightline.ml.train.device import keep_freed_memory
         from weightline.ml.train.lora import with_adapter
-        from weightline.ml.train.speed_ups import ReadingAhead, slice_loss
+        from weightline.ml.train.speed_ups.reading_ahead import ReadingAhead
+        from weightline.ml.train.speed_ups.sliced_loss import slice_loss
 
         class WindowTrainer(Trainer):
             def floating_point_ops(self, inputs: Any) -> int:
@@ -42,11 +43,7 @@ class Pretrain(Objective):
                 return 0
 
         params, dataset = setup.params, setup.work.inputs["dataset"]
-        given, strategy = dict(setup.arguments), setup.options.strategy
-        # Where the model is sharded, compiling is left to the trainer.
-        ours = _COMPILE_KEYS if strategy == "ddp" else ()
-        compiling = {key: given.pop(key) for key in ours if key in given}
-        arguments = TrainingArguments(**given, train_sampling_strategy="sequential")
+        arguments = TrainingArguments(**setup.arguments, train_sampling_strategy="sequential")
         # The whole training is one pass over these, which do their own shuffling and epochs.
         count = params.max_steps * params.global_batch_size
         samples: Any = TrainingSamples(dataset, params.max_length, arguments.seed, count)
@@ -55,10 +52,8 @@ class Pretrain(Objective):
         elif not arguments.dataloader_num_workers:
             samples = ReadingAhead(samples, params.global_batch_size)
         model = setup.load_model()
-        if is_stock(model) and can_slice(model.config.model_type, strategy, params.lora, given):
+        if is_stock(model) and can_slice(model.config.model_type, params.lora, setup.arguments):
             slice_loss(model)
-        if ours:
-            _compile(model, compiling, setup)
         lora = setup.lora_settings(model)
         held_out = _some_whole_windows(validation_windows(dataset, params.max_length))
         return WindowTrainer(
@@ -68,20 +63,6 @@ class Pretrain(Objective):
             eval_dataset=held_out or None,
             data_collator=collate,
         )
-
-
-def _compile(model: Any, given: dict[str, Any], setup: Setup) -> None:
-    from weightline.ml.train.speed_ups import compile_layers, repays_compiling
-
-    params, work, on_gpu = setup.params, setup.work, setup.work.rank_info.uses_gpus
-    switch, backend, mode = (given.get(key) for key in _COMPILE_KEYS)
-    asked = bool(switch or backend or mode)
-    tokens = params.max_steps * params.global_batch_size * params.max_length
-    flops = 6 * model.num_parameters() * tokens / work.rank_info.world_size
-    if asked or (switch is None and setup.options.by_depth and repays_compiling(flops, on_gpu)):
-        print("Compiling the layers. The first step takes a while.")
-        backend = backend or "inductor"
-        compile_layers(model, work.cache_folder, required=asked, backend=backend, mode=mode)
 
 
 def collate(windows: Sequence[Any]) -> dict[str, Any]:

@@ -29,14 +29,21 @@ def remove_autocast(model: Any) -> None:
     model.forward = getattr(model, "_original_forward", model.forward)
 
 
-def configure_compiler(fall_back_to_eager: bool) -> None:
+def configure_compiler(fall_back_to_eager: bool, shapes_vary: bool) -> None:
     """The environment variables for these are read once, when transformers imports torch."""
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
 
     inductor.deterministic = True  # Or timings would choose the order of sums.
     inductor.compile_threads = 1  # A pool of processes takes longer to start than a layer needs.
     dynamo.suppress_errors = fall_back_to_eager  # It then warns, and runs uncompiled.
+    dynamo.optimize_ddp = False  # It would cut each layer into pieces.
+    dynamo.recompile_limit = 32  # For kinds of layers, with and without a mask, and single rows.
+    shapes.use_duck_shape = False  # Sizes that are equal in one batch need not be in the next.
+    # These choose the order of a sum by the first batch's size, which is another after a resume.
+    inductor.split_reductions = inductor.triton.mix_order_reduction = not shapes_vary
+    inductor.batch_invariant = shapes_vary
 
 
 def skip_shared_memory_op() -> None:

@@ -24,6 +24,8 @@ from weightline.ml.train.random_state import NewRandomState
 from weightline.ml.train.rank_agreement import Peers, measure_all_reduce
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup, Trainable, dimensions_of_start
+from weightline.ml.train.speed_ups.compiling import keep_from_trainer
+from weightline.ml.train.speed_ups.layers import speed_up_layers
 from weightline.ml.train.strategies.launch import start_strategy, verify_strategy
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
@@ -114,6 +116,7 @@ def _prepared_trainer(setup: Setup) -> Any:
     params = setup.params
     if uses_muon := setup.arguments.get("optim") == MUON:  # The trainer doesn't know the name.
         del setup.arguments["optim"]
+    keep_from_trainer(setup)
     try:
         trainer = setup.objective.make_trainer(setup)
         add_dropout(trainer, params.lora)
@@ -123,6 +126,7 @@ def _prepared_trainer(setup: Setup) -> Any:
         ) from error
     if params.lora and params.token_rows:
         train_only_token_rows(trainer, params.lora, params.token_rows)
+    speed_up_layers(trainer, setup)
     setup.apply_strategy(trainer)
     if uses_muon:
         trainer.optimizer = make_muon(trainer)

@@ -11,9 +11,6 @@ from weightline.ml.models.parts import in_tower, is_named, rank_multiple
 from weightline.recipe.compute import is_fsdp, shards_weights
 from weightline.store.manifest import Record
 
-PLAIN_HEADS = frozenset({"gemma2", "gpt2", "llama", "mistral", "nanochat", "qwen2", "qwen3"})
-"""Architectures whose logits are the last hidden state times one matrix, capped at most."""
-
 # A CPU's slice should stay in its cache. A GPU's should be large enough to keep it busy.
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 20, 1 << 28
 _FEWEST_TOKENS = 512
@@ -219,12 +216,6 @@ def recomputes(arguments: Mapping[str, Any]) -> bool:
 def trains_loaded_weights(lora: Mapping[str, Any] | None) -> bool:
     """Whether any that are trained come in `model.dtype`. PEFT makes its own in float32."""
     return not lora or bool(lora.get("modules_to_save")) or lora.get("bias", "none") != "none"
-
-
-def can_slice(model_type: str, strategy: str, lora: object, arguments: Mapping[str, Any]) -> bool:
-    """The sliced loss reads the head's weight directly, past the hooks of sharding and adapters."""
-    needs_logits = arguments.get("use_liger_kernel") or arguments.get("label_smoothing_factor")
-    return model_type in PLAIN_HEADS and strategy == "ddp" and not lora and not needs_logits
 
 
 def tokens_per_slice(vocabulary: int, on_gpu: bool) -> int:

@@ -129,7 +129,7 @@ def test_a_resume_that_no_longer_fits_moves_to_a_strategy_that_can_read_its_chec
         (case(96, nodes=8), "H100", ("fsdp", True), "sharding within a node would need"),
         (case(32, each=1, length=16_384), "H100", ("ddp", True), "keeping them would need"),
         # Over PCIe, computing twice costs less than gathering each layer twice.
-        (case(26, length=16_384), "L40S", ("ddp", True), "Activations are computed twice"),
+        (case(24, length=16_384), "L40S", ("ddp", True), "Activations are computed twice"),
         (case(26, length=16_384), "H100", ("fsdp", False), "a whole copy would take about"),
         (case(96, each=1), "H100", ("ddp", True), "Nothing leaves a tenth"),
         (case(20, on_gpu=False), "H100", ("ddp", False), "Without GPUs"),

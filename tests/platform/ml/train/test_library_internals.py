@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
+from torch.fx.experimental import _config as shapes
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from support.stages import TINY_LLAMA
@@ -60,12 +61,16 @@ def test_the_autocast_that_accelerate_adds_can_be_removed():
 
 def test_the_compiler_has_the_settings_that_are_changed():
     with (
-        inductor.patch(deterministic=False, compile_threads=2),
-        dynamo.patch(suppress_errors=False),
+        inductor.patch(deterministic=False, compile_threads=2, batch_invariant=False),
+        inductor.patch({"split_reductions": True, "triton.mix_order_reduction": True}),
+        dynamo.patch(suppress_errors=False, optimize_ddp=True, recompile_limit=8),
+        shapes.patch(use_duck_shape=True),
     ):
-        library_internals.configure_compiler(fall_back_to_eager=True)
+        library_internals.configure_compiler(fall_back_to_eager=True, shapes_vary=True)
 
         assert inductor.deterministic and inductor.compile_threads == 1 and dynamo.suppress_errors
+        assert inductor.batch_invariant and dynamo.recompile_limit > 8
+        assert not (inductor.split_reductions or dynamo.optimize_ddp or shapes.use_duck_shape)
 
 
 @needs_deepspeed

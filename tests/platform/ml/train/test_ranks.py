@@ -122,3 +122,24 @@ def test_fsdp_generates_as_ddp_does_though_ranks_end_at_different_lengths(train,
 
     assert_alike(fsdp, ddp, cosine=0.99, rel=1e-3)
     assert getattr(fsdp, "reference_units", 0) == (0 if lora else 4)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "family", "objective", "keys"),
+    [
+        ("fsdp", "Qwen3", "pretrain", {"activation_checkpointing": True}),
+        ("fsdp", "Llama 3", "sft", {"lora": {"r": 2}}),
+        ("fsdp", "Llama 3", "pretrain", {"lora": {"r": 2, "modules_to_save": ["lm_head"]}}),
+        ("zero3", "Llama 3", "pretrain", {"lora": {"r": 2, "modules_to_save": ["lm_head"]}}),
+    ],
+)
+def test_sliced_losses_and_compiled_layers_hold_on_shards(train, strategy, family, objective, keys):
+    """The backend traces both passes as the default one does, and needs no C++ compiler."""
+    compiling = {"torch_compile_backend": "aot_eager"} if is_fsdp(strategy) else {}
+
+    ddp = train("ddp", family, objective, dtype="float32", **keys)[0]
+    sharded = train(strategy, family, objective, dtype="float32", **keys, **compiling)[0]
+
+    assert_alike(sharded, ddp, cosine=0.999, rel=1e-3)
+    assert curve(sharded, "loss") == pytest.approx(curve(ddp, "loss"), rel=1e-4)
+    assert (sharded.details["compiled"], ddp.details["compiled"]) == (bool(compiling), False)

@@ -1,4 +1,4 @@
-"""What makes pretraining faster must leave its results right."""
+"""What `model.depth` brings with it must leave a training right."""
 
 import copy
 import math
@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments, get_scheduler
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, get_scheduler
 
 from support.stages import Workshop, prose
 from support.tuning import train_here
@@ -14,11 +14,11 @@ from weightline.engine.resolver import training_fingerprint
 from weightline.job.build_context import RankInfo
 from weightline.ml.models.architecture import Architecture
 from weightline.ml.models.dimensions import dimensions_at_depth
-from weightline.ml.train import device, muon, speed_ups
+from weightline.ml.train import device, muon
 from weightline.ml.train.callbacks.metrics import Utilization
 from weightline.ml.train.settings import TrainingOptions, TrainingParams, trainer_settings
-from weightline.ml.train.speed_ups import ReadingAhead
-from weightline.ml.train.workload import PLAIN_HEADS, Cost
+from weightline.ml.train.speed_ups import compiling
+from weightline.ml.train.workload import Cost
 from weightline.stages import stage_named
 
 BY_DEPTH = {"data": {"files": "prose.txt"}, "tokenizer": {"vocab_size": 300}, "model": {"depth": 1}}
@@ -33,36 +33,10 @@ def shop(tmp_path):
 
 
 def small_model(model_type):
-    config = {"initializer_range": 0.5}  # Logits large enough for a cap to matter.
+    config = {"initializer_range": 0.5}
     skeleton = Architecture(model_type=model_type, depth=1, config=config).skeleton(300)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(skeleton.config).eval()
-
-
-@pytest.mark.parametrize(
-    ("model_type", "in_bf16"),
-    [*((name, False) for name in sorted(PLAIN_HEADS)), ("nanochat", True)],
-)
-def test_the_sliced_loss_and_its_gradients_are_the_models_own(monkeypatch, model_type, in_bf16):
-    monkeypatch.setattr(speed_ups, "tokens_per_slice", lambda *_: 7)
-    whole = small_model(model_type)
-    speed_ups.slice_loss(sliced := copy.deepcopy(whole))
-    tokens = torch.randint(300, (3, 12), generator=torch.Generator().manual_seed(1))
-    labels = tokens.where(tokens % 5 > 0, -100)
-
-    def outcome(model):
-        with torch.autocast("cpu", enabled=in_bf16):
-            loss = model(input_ids=tokens, labels=labels, num_items_in_batch=50).loss
-        (3 * loss).backward()
-        return loss.detach(), torch.cat([each.grad.flatten() for each in model.parameters()])
-
-    for ours, theirs in zip(outcome(sliced), outcome(whole), strict=True):
-        assert (ours - theirs).norm() <= (0.03 if in_bf16 else 1e-4) * theirs.norm()
-    with torch.no_grad():
-        ours, theirs = (each(input_ids=tokens, labels=labels) for each in (sliced, whole))
-        torch.testing.assert_close(ours.loss, theirs.loss)
-        assert ours.logits is None
-        assert torch.equal(sliced(input_ids=tokens).logits, theirs.logits)
 
 
 def take_steps(model, optimizer, seeds):
@@ -105,22 +79,6 @@ def test_muon_takes_an_adapter_and_a_schedule_that_reads_its_rate(tmp_path, sche
     get_scheduler(schedule, optimizer, 0, 10, settings)
 
     assert [(len(each["params"]), each["lr"]) for each in optimizer.param_groups] == [(2, 0.01)]
-
-
-@pytest.mark.parametrize(("model_type", "compiled"), [("gpt2", 2), ("openai-gpt", 1)])
-def test_each_layer_is_compiled_or_else_the_whole(monkeypatch, tmp_path, model_type, compiled):
-    config = AutoConfig.for_model(model_type, n_embd=8, n_head=2, n_layer=2, vocab_size=9)
-    model, ran = AutoModelForCausalLM.from_config(config).train(), []
-
-    def recording(forward, **_):
-        return lambda *args, **kwargs: ran.append(forward) or forward(*args, **kwargs)
-
-    monkeypatch.setattr(torch, "compile", recording)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    speed_ups.compile_layers(model, tmp_path, required=True)
-    model(input_ids=torch.tensor([[1, 2]]))
-
-    assert len(ran) == compiled
 
 
 def test_muon_multiplies_in_32_bits_on_a_cpu_without_bf16():
@@ -221,28 +179,6 @@ def test_a_gpu_gets_bf16_tf32_pinned_batches_and_its_utilization(shop, monkeypat
     assert meter.of(524_288, 1, 0.5)["mfu"] == pytest.approx(expected)
 
 
-def test_reading_ahead_gives_the_same_batches_and_reads_each_sample_once():
-    read = []
-
-    class Samples:
-        def __len__(self):
-            return 24
-
-        def __getitems__(self, indices):
-            read.extend(indices)
-            return [-index for index in indices]
-
-    batches = [[first, first + 1] for first in range(10, 24, 4)]  # One of two ranks, resumed.
-    ahead = ReadingAhead(Samples(), per_step=8)
-    loader = iter(torch.utils.data.DataLoader(ahead, batch_sampler=batches))
-
-    first = next(loader)
-    assert ahead[0] == 0  # It waits behind what was asked for before.
-    assert read == [10, 11, 18, 19, 0]
-    assert [batch.tolist() for batch in (first, *loader)] == [[-a, -b] for a, b in batches]
-    assert len(read) == len(set(read))
-
-
 @pytest.mark.parametrize(
     ("train", "repays", "calls"),
     [({}, False, []), ({}, True, [False]), ({"torch_compile": False}, True, []),
@@ -250,10 +186,10 @@ def test_reading_ahead_gives_the_same_batches_and_reads_each_sample_once():
 )  # fmt: skip
 def test_compiling_is_the_default_only_where_it_repays(shop, monkeypatch, train, repays, calls):
     made = []
-    monkeypatch.setattr(speed_ups, "has_compiler", lambda on_gpu: True)
-    monkeypatch.setattr(speed_ups, "_REPAYING_FLOPS_ON_CPU", 1e6 if repays else 1e9)
+    monkeypatch.setattr(compiling, "has_compiler", lambda on_gpu: True)
+    monkeypatch.setattr(compiling, "_REPAYING_FLOPS_ON_CPU", 1e6 if repays else 1e9)
     monkeypatch.setattr(
-        speed_ups, "compile_layers", lambda *_, required, **__: made.append(required)
+        compiling, "compile_layers", lambda *_, required, **__: made.append(required)
     )
 
     train_here(shop, shop.recipe(**BY_DEPTH, train=SHORT | {"max_steps": 1} | train))

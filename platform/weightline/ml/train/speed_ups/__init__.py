@@ -1,0 +1,1 @@
+"""What makes a training faster or smaller, and leaves what it learns as it is."""
