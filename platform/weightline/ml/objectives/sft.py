@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from weightline.base.errors import InputError
 from weightline.ml.data.chat.columns import Cells, Header, Roles
 from weightline.ml.data.chat.example import Example, Unusable, as_text
 from weightline.ml.data.chat.row_format import (
@@ -28,11 +27,6 @@ if TYPE_CHECKING:
     from weightline.ml.data.chat.turns import Chat, Conversation
 
 _OPEN_SEQUENCES = 64
-_IGNORED = -100
-_TOKEN_COUNT = "token_count"  # No mask shows the padding of a packed batch.
-# As shares of what other tokens do to an example's own scores. Experts take their tokens in
-# groups, so there one example does change the rounding of another.
-_LEAK_TOLERANCE, _LEAK_TOLERANCE_WITH_EXPERTS = 1e-5, 0.02
 _UNTRAINED_GREETING = (
     "Rows whose opening words of the assistant are not trained, since the chat template "
     "has no prompt before a question"
@@ -164,36 +158,12 @@ class Sft(Objective):
         return Cost(is_padded=True)
 
     def tokens_in(self, batch: Mapping[str, Any]) -> int:
-        return batch[_TOKEN_COUNT]
+        return batch["token_count"]
 
     def make_trainer(self, setup: Setup) -> Any:
-        from transformers import TrainerCallback
-        from trl import SFTConfig, SFTTrainer
+        from weightline.ml.objectives.sft_trainer import make_trainer
 
-        class Trainer(SFTTrainer):
-            def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-                return super().compute_loss(model, _for_the_model(inputs), *args, **kwargs)
-
-        class IsolationCheck(TrainerCallback):
-            def on_train_begin(self, *_: Any, **__: Any) -> None:
-                _require_isolated_examples(trainer)
-
-        arguments = SFTConfig(
-            **setup.arguments,
-            train_sampling_strategy="sequential",
-            dataset_kwargs={"skip_prepare_dataset": True},
-            max_length=None,
-        )
-        trainer = Trainer(
-            **setup.trl_parts(),
-            args=arguments,
-            train_dataset=setup.training_rows(),
-            eval_dataset=setup.validation_rows(),
-        )
-        trainer.data_collator = _Collator(trainer.data_collator, bool(setup.params.packing))
-        if setup.params.packing:
-            trainer.add_callback(IsolationCheck())
-        return trainer
+        return make_trainer(setup)
 
 
 class _Piece(NamedTuple):
@@ -264,59 +234,6 @@ def _joined(sequences: Iterable[tuple[list[int], list[bool]]]) -> StoredRow:
         row["trained"] += trained
         row["seq_lengths"].append(len(ids))
     return row
-
-
-@dataclasses.dataclass(frozen=True)
-class _Collator:
-    """TRL's collator masks padding by position, and tells packed examples apart by theirs."""
-
-    pad: Any
-    packed: bool
-
-    def __call__(self, rows: list[StoredRow]) -> dict[str, Any]:
-        batch = self.pad([self._labelled(row) for row in rows])
-        return batch | {_TOKEN_COUNT: sum(len(row["input_ids"]) for row in rows)}
-
-    def _labelled(self, row: StoredRow) -> dict[str, Any]:
-        tokens = zip(row["input_ids"], row["trained"], strict=True)
-        labels = [token if trained else _IGNORED for token, trained in tokens]
-        lengths = {"seq_lengths": row["seq_lengths"]} if self.packed else {}
-        return {"input_ids": row["input_ids"], "labels": labels, **lengths}
-
-
-def _for_the_model(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if name != _TOKEN_COUNT}
-
-
-def _require_isolated_examples(trainer: Any) -> None:
-    """A model that ignores where packed examples begin trains without a word, so try it."""
-    model = trainer.model.eval()
-    config = model.config.get_text_config()
-    layers = set(getattr(config, "layer_types", None) or [])
-    # Recurrent and convolutional layers carry their state across a row.
-    if layers - {"full_attention", "sliding_attention"} or _leaks(trainer):
-        raise InputError(
-            f"train.packing can't be used with this {config.model_type} model, in which packed "
-            "examples see each other. Remove it."
-        )
-    model.train()
-
-
-def _leaks(trainer: Any) -> bool:
-    """Whether the scores of a row's second example depend on its first."""
-    import torch
-    from accelerate.utils import send_to_device
-
-    def scores(first_example: list[int]) -> torch.Tensor:
-        row = _joined([(first_example, [True] * 4), ([9, 10, 11, 12], [True] * 4)])
-        batch = send_to_device(_for_the_model(trainer.data_collator([row])), trainer.args.device)
-        with torch.no_grad():  # By the same path as training, which ZeRO-3 expects to repeat.
-            return trainer.model(**batch, fused_lm_head=True).log_probs[0].float()
-
-    change = (scores([1, 2, 3, 4]) - scores([5, 6, 7, 8])).abs()
-    experts = any("experts" in name for name, _ in trainer.model.named_parameters())
-    tolerance = _LEAK_TOLERANCE_WITH_EXPERTS if experts else _LEAK_TOLERANCE
-    return bool(change[4:7].max() > tolerance * change[:3].mean())
 
 
 OBJECTIVE = Sft()

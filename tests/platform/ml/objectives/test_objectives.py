@@ -87,9 +87,10 @@ def test_an_epoch_counts_every_token_and_no_padding(shop, base, packing):
 
 
 def test_padding_has_no_label_though_the_end_of_text_that_it_is_made_of_has(shop, trainers):
-    train_here(shop, recipe_of(shop, SFT, seed=1))
+    unflattened = TINY_LLAMA | {"attn_implementation": "eager"}
+    train_here(shop, recipe_of(shop, SFT | {"model": unflattened}, seed=1))
     [trainer] = trainers
-    end, rows = trainer.processing_class.eos_token_id, trainer.train_dataset.to_list()
+    end, rows = trainer.processing_class.eos_token_id, list(trainer.train_dataset)
 
     batch = trainer.data_collator(rows)
 

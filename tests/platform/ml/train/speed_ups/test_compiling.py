@@ -4,8 +4,9 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support.architectures import some_tokens, tiny
+from support.architectures import assert_alike, gradients, some_tokens, tiny
 from weightline.ml.train.speed_ups.compiling import compile_layers
+from weightline.ml.train.speed_ups.flat_attention import examples_apart
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +57,24 @@ def test_a_layer_that_is_sharded_afterwards_is_still_recomputed(compiled_calls, 
         dist.destroy_process_group()
 
     assert (len(compiled_calls), len(passes)) == (2, 2)
+
+
+def test_all_layers_and_lengths_share_one_graph(tmp_path):
+    plain, compiled, graphs = tiny("llama").train(), tiny("llama").train(), []
+
+    def counting(graph, _inputs, **_):
+        graphs.append(graph)
+        return graph
+
+    compile_layers(compiled, tmp_path, required=True, shapes_vary=True, backend=counting)
+    compiled.activation_checkpointing_enable()
+    # The first has as many tokens as the model is wide, which must not be taken for a rule.
+    for lengths in ([8, 8], [3, 9], [5, 2, 6], [20, 4]):
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        for model in (plain, compiled):
+            with examples_apart(lengths, in_one_group=True):
+                row = some_tokens(1, sum(lengths))
+                model(row, position_ids=positions, labels=row, use_cache=False).loss.backward()
+
+    assert len(graphs) == 1
+    assert_alike(gradients(compiled), gradients(plain))

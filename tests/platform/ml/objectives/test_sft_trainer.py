@@ -1,0 +1,74 @@
+"""Less padding must not change what a step learns."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from support.lab import merged
+from support.stages import TINY_LLAMA, Workshop
+from support.tuning import ANSWERS, train_here
+from weightline.ml.objectives import sft_trainer
+
+# Adam and clipping would hide a gradient of the wrong size.
+PLAIN = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5, "warmup_steps": 0}
+SFT = {
+    "data": {"files": "answers.jsonl", "validation": 0.05},
+    "tokenizer": {"vocab_size": 300},
+    "model": TINY_LLAMA,
+    "train": {"objective": "sft", "max_length": 64, "global_batch_size": 8, "max_steps": 2} | PLAIN,
+    "compute": {"micro_batch_size": 4},
+}
+MIXTURE = {
+    "architecture": "mixtral",
+    "config": {"num_local_experts": 4, "router_aux_loss_coef": 1.0},
+}
+
+
+def trained(folder, trainers, changes):
+    """Its weights and validation loss, and how many tokens of its micro-batches were padding."""
+    shop = Workshop(folder)
+    shop.write("answers.jsonl", "".join(ANSWERS))
+    weights = train_here(shop, shop.recipe(**merged(SFT, changes)))
+    [file] = (name for name in weights.files if name.endswith("model.safetensors"))
+    [loss] = (each["eval_loss"] for each in trainers[-1].state.log_history if "eval_loss" in each)
+    batches = trainers[-1].get_train_dataloader()
+    padding = sum(batch["input_ids"].numel() - batch["token_count"] for batch in batches)
+    return load_file(weights.fetch(file)) | {"validation": torch.tensor(loss)}, padding
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_flat"),
+    [
+        ({}, True),
+        ({"train": {"packing": True, "activation_checkpointing": True}}, True),
+        ({"model": MIXTURE}, True),
+        ({"model": {"attn_implementation": "eager"}}, False),
+    ],
+    ids=["rows", "packed", "experts", "grouped"],
+)
+def test_a_training_pads_less_and_learns_the_same(
+    tmp_path, monkeypatch, trainers, changes, is_flat
+):
+    changes = merged(changes, {"train": {"eval_steps": 2}})
+    ours, padding = trained(tmp_path / "ours", trainers, changes)
+    monkeypatch.setattr(sft_trainer, "FLATTENED", ())
+    monkeypatch.setattr(sft_trainer, "DealtRows", lambda rows, *_: rows)
+
+    plain, plain_padding = trained(tmp_path / "plain", trainers, changes)
+
+    torch.testing.assert_close(ours, plain, atol=2e-5, rtol=0)
+    assert padding < plain_padding
+    assert (padding == 0) == is_flat
+
+
+def test_rows_that_would_see_each_other_are_padded_instead(tmp_path, monkeypatch, trainers):
+    changes = {"train": {"eval_steps": 2}}
+    flat, _ = trained(tmp_path / "flat", trainers, changes)
+    apart = sft_trainer.examples_apart
+    monkeypatch.setattr(sft_trainer, "examples_apart", lambda lengths, **_: apart([sum(lengths)]))
+
+    guarded, padding = trained(tmp_path / "guarded", trainers, changes)
+
+    torch.testing.assert_close(guarded, flat, atol=2e-5, rtol=0)
+    assert padding
+    assert trainers[-1].train_dataset.deal is sft_trainer.like_with_like
