@@ -1,6 +1,7 @@
 """Puts an export together, and checks it before it is published.
 
-Weights that are like their source's already keep their bytes.
+Weights that are like their source's already keep their bytes. The models that the checks run stay
+on disk, so the memory that this takes depends on the largest tensor, and not on the whole.
 """
 
 import contextlib
@@ -36,10 +37,13 @@ from weightline.ml.models.files import (
     needed_files,
     pass_on,
 )
-from weightline.ml.models.loading import WrongWeights, is_stock, load_model, quietly, some_of
+from weightline.ml.models.loading import WrongWeights, is_stock, quietly, some_of
+from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import in_tower
 from weightline.ml.models.probe import PROBE_FILE, compare_with_probe, record_probe
 from weightline.ml.models.restore import restore
+from weightline.ml.models.stored_tensor import Scratch, rows_of
+from weightline.ml.models.tensor_file import in_pieces
 from weightline.store.manifest import Metrics, StoredFile
 
 # At the top, transformers would find the adapter and apply it a second time.
@@ -58,8 +62,7 @@ def export(work: BuildContext, trust_remote_code: bool, source: Source | None) -
         link_into(staged / _ADAPTER_FOLDER, trained, ADAPTER_FILES)
         trained = work.scratch / "merged"
         with _refusing_wrong_weights():
-            merge_trained(start, weights, trained)
-        work.report.advance()
+            merge_trained(start, weights, trained, work.report.advance)
     unrounded = None
     if source:
         is_trained = weights.manifest.role == "weights"
@@ -78,7 +81,7 @@ def export(work: BuildContext, trust_remote_code: bool, source: Source | None) -
         probe = load_file(weights.fetch(PROBE_FILE))
     else:  # `verify --repair` has dropped a damaged one.
         work.report.note("The probe was lost, so the export is checked against the weights.")
-        probe = _probe_of(unrounded or trained, trust_remote_code)
+        probe = _probe_of(unrounded or trained, work, trust_remote_code)
     stored = {name: weights.files[name] for name in model_files if not (start or unrounded)}
     return _finish(staged, trained, probe, stored, work, trust_remote_code, unrounded)
 
@@ -103,7 +106,7 @@ def export_foreign(trained: Path, work: BuildContext, trust_remote_code: bool) -
     else:
         raise _refusal("it has no tokenizer. Save one beside the model, or set tokenizer.from.")
     try:
-        probe = _probe_of(trained, trust_remote_code)
+        probe = _probe_of(trained, work, trust_remote_code)
     except (ValueError, OSError) as error:
         raise _refusal(f"transformers can't load it as a causal language model: {error}") from None
     work.report.advance()
@@ -128,8 +131,8 @@ def _link_processor(staged: Path, folder: Path) -> None:
     link_into(staged, folder, [name for name in PROCESSOR_FILES if (folder / name).is_file()])
 
 
-def _probe_of(trained: Path, trust_remote_code: bool) -> dict[str, Any]:
-    model = _load_checked(trained, trust_remote_code)
+def _probe_of(trained: Path, work: BuildContext, trust_remote_code: bool) -> dict[str, Any]:
+    model = _load_checked(trained, work, trust_remote_code)
     return record_probe(model, model.get_input_embeddings().weight.shape[0])
 
 
@@ -154,18 +157,18 @@ def _finish(
     _write(staged / "generation_config.json", generation)
     work.report.advance()
 
-    model = _load_checked(staged, trust_remote_code)
+    model = _load_checked(staged, work, trust_remote_code)
     work.report.advance()
     rows = model.get_input_embeddings().weight.shape[0]
     if "command" in weights.manifest.params and (tokens := len(loaded)) > rows:
         raise _refusal(f"the tokenizer has {tokens:,} tokens, but the model embeds only {rows:,}.")
     if unrounded:
-        exact = _check_rounded(model, _load_checked(unrounded, trust_remote_code), probe)
+        exact = _check_rounded(model, _load_checked(unrounded, work, trust_remote_code), probe)
         work.report.note(
             f"Before rounding to the export's precision, its logits differ by up to {exact:.2g}."
         )
     max_logit_error = _check_logits(model, probe)  # Equal weights may still have a wrong config.
-    model = _as_own_class(model, staged)
+    model = _as_own_class(model, staged, work)
 
     title = Title(work.options["name"], work.options.get("description"))
     chat = _read(staged / CHAT_FILE)
@@ -248,16 +251,23 @@ def _for_inference(config: dict[str, Any], trained_length: int | None) -> dict[s
     return config
 
 
-def _load_checked(folder: Path, trust_remote_code: bool, model_class: Any = None) -> Any:
+def _load_checked(
+    folder: Path, work: BuildContext, trust_remote_code: bool, model_class: Any = None
+) -> Any:
     """Load it as its users will: every tensor is there, with its shape and finite values."""
+    disk = Scratch(work.scratch, work.report.advance)
     with _refusing_wrong_weights():
-        model = load_model(
-            folder, dtype="auto", trust_remote_code=trust_remote_code, model_class=model_class
+        model = load_on_disk(
+            folder, disk, dtype="auto", trust_remote_code=trust_remote_code, model_class=model_class
         )
-    broken = [name for name, tensor in model.named_parameters() if not tensor.isfinite().all()]
+    broken = [name for name, each in model.named_parameters() if not _is_finite(rows_of(each))]
     if broken:
         raise _refusal(f"there are NaN or infinite values in {some_of(broken)}.")
     return model
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return all(piece.isfinite().all() for piece in in_pieces(tensor))
 
 
 def _check_logits(model: Any, probe: Mapping[str, torch.Tensor]) -> float:
@@ -292,7 +302,7 @@ def _check_rounded(model: Any, trained: Any, probe: Mapping[str, torch.Tensor]) 
     return before_rounding
 
 
-def _as_own_class(model: Any, folder: Path) -> Any:
+def _as_own_class(model: Any, folder: Path, work: BuildContext) -> Any:
     """The model as the class that its config names, which servers load. It must answer alike."""
     names = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
     if names[0] == type(model).__name__ or not is_stock(model):
@@ -300,7 +310,7 @@ def _as_own_class(model: Any, folder: Path) -> Any:
     own = getattr(transformers, names[0], None)
     if own is None or own.config_class is type(model.config):
         return model
-    whole = _load_checked(folder, trust_remote_code=False, model_class=own)
+    whole = _load_checked(folder, work, trust_remote_code=False, model_class=own)
     _check_logits(whole, record_probe(model, model.get_input_embeddings().weight.shape[0]))
     return whole
 

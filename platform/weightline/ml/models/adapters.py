@@ -1,39 +1,50 @@
-"""Merges a LoRA adapter into the weights that it was trained on."""
+"""Merges a LoRA adapter into the weights that it was trained on, one tensor at a time."""
 
+import contextlib
+import tempfile
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
 from weightline.base.errors import InputError, StageFailed
-from weightline.job.build_context import Artifact, RankInfo
-from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, SHARD_SIZE
+from weightline.job.build_context import Artifact
+from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from weightline.ml.models.loading import Loading, WrongWeights, load_model, quietly, some_of
+from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.restore import restore
+from weightline.ml.models.stored_tensor import Scratch, rows_of
+from weightline.ml.models.writing import write_model
 
 
-def merge_trained(start: Artifact, weights: Artifact, folder: Path) -> None:
+def merge_trained(
+    start: Artifact, weights: Artifact, folder: Path, advance: Callable[[], None]
+) -> None:
     """Write a training's adapter and start as a whole model, in the precision of the training."""
     loading = Loading.model_validate(weights.manifest.params["loading"])
     loading = loading.model_copy(update={"attn_implementation": None})  # This job has no GPU.
-    base = loading.load(start.folder())
-    if weights.manifest.params.get("load_in_4bit"):
-        _round_like(loading.load_in_4bit(start.folder(), RankInfo()), base)
-    _save_merged(base, weights.folder(), folder)
+    with _temporary_scratch(folder.parent, advance) as disk:
+        base = load_on_disk(start.folder(), disk, **loading.model_dump())
+        if weights.manifest.params.get("load_in_4bit"):
+            _round_to_4_bits(base, start.folder(), loading)
+        _save_merged(base, weights.folder(), folder)
 
 
 def merge_into_base(adapter: Path, base: Path, trust_remote_code: bool, scratch: Path) -> Path:
     """For an adapter as `model.from`: a model with its base's class, tensor names and precision."""
     folder, restored = scratch / "adapter-merged", scratch / "adapter-restored"
     try:
-        model = load_model(base, dtype="auto", trust_remote_code=trust_remote_code)
-        with quietly():
-            _make_room_for_added_tokens(model, adapter)
-        _save_merged(model, adapter, folder)
+        with _temporary_scratch(scratch, lambda: None) as disk:
+            model = load_on_disk(base, disk, dtype="auto", trust_remote_code=trust_remote_code)
+            with quietly():
+                _make_room_for_added_tokens(model, adapter)
+            _save_merged(model, adapter, folder)
     # PEFT reports a config that it does not know, or a method that can't be merged, in many ways.
     except (StageFailed, SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
@@ -43,10 +54,21 @@ def merge_into_base(adapter: Path, base: Path, trust_remote_code: bool, scratch:
     return folder if restore(folder, base, None, restored, lambda: None) is None else restored
 
 
+@contextlib.contextmanager
+def _temporary_scratch(scratch: Path, advance: Callable[[], None]) -> Iterator[Scratch]:
+    """It comes to hold a copy of nearly the whole model, and the next step needs that room."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        yield Scratch(Path(folder), advance)
+
+
 def _save_merged(base: Any, adapter: Path, folder: Path) -> None:
     with warnings.catch_warnings(), quietly():
         warnings.filterwarnings("ignore", module="peft")  # What it warns of is settled here.
-        _merged(base, adapter).save_pretrained(folder, max_shard_size=SHARD_SIZE)
+        model = _merged(base, adapter)
+        folder.mkdir()
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=model.config)
+        write_model(model, lambda _, tensor: rows_of(tensor), folder)
 
 
 def _merged(base: Any, adapter: Path) -> Any:
@@ -80,15 +102,26 @@ def _with_adapter(base: Any, adapter: Path) -> Any:
     return adapted
 
 
-def _round_like(quantized: Any, base: Any) -> None:
+def _round_to_4_bits(base: Any, folder: Path, loading: Loading) -> None:
     """The adapter learnt on rounded weights, and only with them is it the trained model."""
-    from bitsandbytes.functional import dequantize_4bit
+    # With no values, the model only shows which layers the training rounded, and how.
+    options = {"quantization_config": loading.quantization(), "device_map": {"": "meta"}}
+    outline = load_model(folder, **loading.model_dump(), **options, use_kernels=False)
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.nn import Linear4bit
 
-    for name, layer in quantized.named_modules():
-        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
-            rounded, target = dequantize_4bit(layer.weight.data, state), base.get_submodule(name)
-            rounded = rounded.T if isinstance(target, Conv1D) else rounded
-            target.weight.data = rounded.to(target.weight.dtype).contiguous()
+    for name, layer in outline.named_modules():
+        if isinstance(layer, Linear4bit):
+            target = base.get_submodule(name)
+            is_transposed, exact = isinstance(target, Conv1D), rows_of(target.weight)
+            packed = quantize_4bit(
+                (exact.T if is_transposed else exact).contiguous(),
+                blocksize=layer.weight.blocksize,
+                compress_statistics=layer.weight.compress_statistics,
+                quant_type=layer.weight.quant_type,
+            )
+            rounded = dequantize_4bit(*packed).to(exact.dtype)
+            target.weight.data = (rounded.T if is_transposed else rounded).contiguous()
 
 
 def _make_room_for_added_tokens(model: Any, adapter: Path) -> None:

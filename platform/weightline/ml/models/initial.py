@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from weightline.base.errors import InputError
@@ -26,11 +26,14 @@ from weightline.ml.models.files import (
     needed_files,
     pass_on,
 )
-from weightline.ml.models.loading import WrongWeights, load_model, quietly
+from weightline.ml.models.loading import WrongWeights, quietly
+from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained
 from weightline.ml.models.probe import PROBE_FILE, record_probe
 from weightline.ml.models.saved_step import join_shards
+from weightline.ml.models.stored_tensor import Scratch, read_rows
+from weightline.ml.models.tensor_file import write_file
 from weightline.ml.models.tokenizer_files import check_tokens, load_tokenizer, sample_of_tokens
 from weightline.recipe.section import KeyProblems
 from weightline.store.manifest import Manifest, StoredFile
@@ -72,13 +75,13 @@ def copy_existing(source: Pretrained, work: BuildContext) -> Any:
     stored = given.files if given else {}
     if work.options.get("checkpoint") and is_sharded(folder):
         folder, stored = join_shards(folder, source.trust_remote_code, work), {}
-    model = _load(folder, source)
+    model = _load(folder, source, work)
     own_tokens = _own_tokens(source, folder, work)
     check_tokens(own_tokens, work.inputs["tokenizer"].folder())
     if grown := _with_new_rows(folder, len(model.get_input_embeddings().weight), own_tokens, work):
         del model
         stored = {name: file for name, file in stored.items() if (grown / name).is_symlink()}
-        folder, model = grown, _load(grown, source)
+        folder, model = grown, _load(grown, source, work)
     _check_embeddings(model, work.inputs["tokenizer"].manifest)
     names = needed_files(folder, "model", source.trust_remote_code)
     # What the export takes over from a parent's, or from an adapter's base.
@@ -117,9 +120,10 @@ def _record_dimensions(model: Any, work: BuildContext) -> None:
     work.out.details["shape"] = dimensions_of(model).model_dump()
 
 
-def _load(folder: Path, source: Pretrained) -> Any:
+def _load(folder: Path, source: Pretrained, work: BuildContext) -> Any:
+    disk = Scratch(work.scratch, work.report.advance)
     try:
-        return load_model(folder, dtype="auto", trust_remote_code=source.trust_remote_code)
+        return load_on_disk(folder, disk, dtype="auto", trust_remote_code=source.trust_remote_code)
     except WrongWeights as error:
         raise InputError(f"model.from: {error} Name a whole causal language model.") from None
 
@@ -173,18 +177,23 @@ def _with_new_rows(
 def _grow(path: Path, grown: Path, rows: int, tokens: int) -> int:
     """Write the file anew if it holds a table of tokens, and return the bytes that it gained."""
     with safe_open(path, "pt") as file:
-        names, metadata = list(filter(_TABLE.search, file.keys())), file.metadata()
-        names = [name for name in names if file.get_slice(name).get_shape()[0] == rows]
-    if not names:
+        like = {name: file.get_tensor(name).to("meta") for name in file.offset_keys()}
+        metadata = {"format": "pt"} if file.metadata() else None
+    tables = [name for name, each in like.items() if _TABLE.search(name) and len(each) == rows]
+    if not tables:
         return 0
-    tensors, gained = load_file(path), 0
-    for name in names:
+    like |= {name: like[name].new_empty(tokens, *like[name].shape[1:]) for name in tables}
+
+    def read(name: str) -> torch.Tensor:
+        tensor = read_rows(str(path), name, ...)
+        if name not in tables:
+            return tensor
         # The mean row gets the mean logit, so the model goes on writing what it wrote.
-        mean = tensors[name].mean(0, dtype=torch.float32).to(tensors[name].dtype)
-        tensors[name] = torch.cat([tensors[name], mean.expand(tokens - rows, *mean.shape)])
-        gained += (tokens - rows) * mean.nbytes
-    save_file(tensors, grown / path.name, {"format": "pt"} if metadata else None)
-    return gained
+        mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
+        return torch.cat([tensor, mean.expand(tokens - rows, *mean.shape)])
+
+    write_file(grown / path.name, like, read, metadata)
+    return sum(like[name][rows:].nbytes for name in tables)
 
 
 def _resized(config: dict[str, Any], rows: int, tokens: int) -> dict[str, Any]:

@@ -49,17 +49,19 @@ class Loading(Params):
                     setattr(module, name, buffer.read().clone())
         return model
 
-    def load_in_4bit(self, folder: Path, rank_info: RankInfo) -> Any:
+    def quantization(self) -> Any:
         from transformers import BitsAndBytesConfig
 
         require_extra("bitsandbytes", "qlora", "On the workers, model.load_in_4bit")
-        quantization = BitsAndBytesConfig(
+        return BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
         )
+
+    def load_in_4bit(self, folder: Path, rank_info: RankInfo) -> Any:
         return load_model(
             folder,
             **self.model_dump(),
-            quantization_config=quantization,
+            quantization_config=self.quantization(),
             device_map={"": rank_info.local_rank if rank_info.uses_gpus else "cpu"},
         )
 

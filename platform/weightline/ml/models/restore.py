@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from weightline.ml.models.files import WEIGHTS, WEIGHTS_INDEX, link_into, needed_files
 from weightline.ml.models.loading import WrongWeights
 from weightline.ml.models.parts import bare_name, in_tower
+from weightline.ml.models.tensor_file import in_pieces, write_file
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _HEADS = ("lm_head.weight", "embed_out.weight", "output.weight")
@@ -53,6 +53,10 @@ class _Planned:
     shard: str
     before: _Stored | None = None
     """What it was in the source, if it was trained."""
+
+    def like(self) -> torch.Tensor:
+        dtype = _FLOATS.get(self.dtype) or self.origin.read().dtype
+        return torch.empty(self.origin.shape, dtype=dtype, device="meta")
 
 
 def restore(
@@ -119,26 +123,35 @@ def _plan(
 
 
 def _write(plan: dict[str, _Planned], folder: Path, advance: Callable[[], None]) -> float:
-    size, changed, rounded = 0, 0.0, 0.0
+    changed = rounded = 0.0
+
+    def converted(name: str) -> torch.Tensor:
+        nonlocal changed, rounded
+        each = plan[name]
+        exact = each.origin.read()
+        tensor = exact.to(like[name].dtype)
+        if each.before and each.dtype in _FLOATS and each.before.shape == each.origin.shape:
+            changed += _squared_distance(exact, each.before.read())
+            rounded += _squared_distance(exact, tensor)
+        advance()
+        return tensor
+
+    like = {name: each.like() for name, each in plan.items()}
     shards = sorted({each.shard for each in plan.values()})
     for shard in shards:
-        tensors = {}
-        for name, each in plan.items():
-            if each.shard != shard:
-                continue
-            exact = each.origin.read()
-            tensors[name] = exact.to(_FLOATS.get(each.dtype, exact.dtype), copy=True)
-            size += tensors[name].nbytes
-            if each.before and each.dtype in _FLOATS and each.before.shape == each.origin.shape:
-                changed += float(torch.dist(exact.float(), each.before.read().float())) ** 2
-                rounded += float(torch.dist(exact.float(), tensors[name].float())) ** 2
-        save_file(tensors, folder / shard, {"format": "pt"})
-        advance()
+        held = {name: like[name] for name, each in plan.items() if each.shard == shard}
+        write_file(folder / shard, held, converted, {"format": "pt"})
     if shards != [WEIGHTS]:
         places = {name: each.shard for name, each in plan.items()}
+        size = sum(each.nbytes for each in like.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
     return math.sqrt(rounded / changed) if changed else 0.0
+
+
+def _squared_distance(one: torch.Tensor, other: torch.Tensor) -> float:
+    pieces = zip(in_pieces(one), in_pieces(other), strict=True)
+    return sum(float(torch.dist(a.float(), b.float())) ** 2 for a, b in pieces)
 
 
 def _restored_config(ours: dict[str, Any], theirs: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -1,0 +1,36 @@
+"""Loads a model whose weights stay in their files, so that a small job can run a large model."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from weightline.ml.models.loading import load_model
+from weightline.ml.models.stored_tensor import Scratch, left_in_files
+
+
+def load_on_disk(folder: Path, scratch: Scratch, **options: Any) -> Any:
+    """As `load_model`, with the same checks. It can be run and changed, but not trained."""
+
+    def stored(module: Any, name: str, parameter: Any) -> Any:
+        """What transformers had to compute as it loaded, such as dequantized weights."""
+        if type(parameter) is torch.nn.Parameter and parameter.ndim > 1 and parameter.is_cpu:
+            on_disk = torch.nn.Parameter(scratch.store(parameter), parameter.requires_grad)
+            vars(on_disk).update(vars(parameter))  # transformers marks what it has loaded.
+            return on_disk
+        return None
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(register_module_parameter_registration_hook(stored))
+        if not _is_quantized(folder):  # Its kernels need the very memory, as the hub's do.
+            stack.enter_context(left_in_files(scratch))
+        return load_model(folder, **options, use_kernels=False).requires_grad_(False)
+
+
+def _is_quantized(folder: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # Loading says what is wrong.
+        return bool(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
+    return False
