@@ -8,7 +8,7 @@ import yaml
 from weightline.base.errors import raise_together
 from weightline.engine.graph import inputs_of
 from weightline.engine.project import Project
-from weightline.job.build_context import Artifact, BuildContext, Output
+from weightline.job.build_context import Artifact, BuildContext, Output, RankInfo
 from weightline.job.events import Reporter
 from weightline.job.stage import PlanContext
 from weightline.recipe.document import read_document
@@ -47,8 +47,9 @@ def prose(lines=600, seed=0):
 class Workshop:
     """A project folder and a store. `build` makes a stage and whatever it needs."""
 
-    def __init__(self, root, store=None):
-        self.root = root
+    def __init__(self, root, store=None, gpu=None):
+        """With a `gpu`, the stages that run on GPUs are told that they have one."""
+        self.root, self.gpu = root, gpu
         self.store = store or Store(str(root / "store"))
         self.events = []
 
@@ -82,7 +83,9 @@ class Workshop:
             for role, ref in inputs_of(recipe, stage).items()
         }
         local_files = LocalFiles(self.root / "hashes.json")
-        request = back_end.request(recipe, inputs, PlanContext(self.store, local_files))
+        gpu = self.gpu if self.gpu and stage.runs_on == "gpu" else None
+        context = PlanContext(self.store, local_files, gpu=lambda: gpu)
+        request = back_end.request(recipe, inputs, context)
         params = request.params.model_dump(mode="json")
         attached = {role: attachment_digest(files) for role, files in request.attachments.items()}
         digests = {role: manifest.digest for role, manifest in inputs.items()} | attached
@@ -100,7 +103,8 @@ class Workshop:
         }
         out = Output(self._new_folder())
         reporter = Reporter(self.events.append)
-        work = BuildContext(artifacts, request.options, out, self._new_folder(), shared, reporter)
+        scratch, rank_info = self._new_folder(), RankInfo(uses_gpus=bool(gpu))
+        work = BuildContext(artifacts, request.options, out, scratch, shared, reporter, rank_info)
         metrics = back_end.build(back_end.read_params(params), work)
         folder = f"{artifact_prefix(stage.name, key)}/test"
         files = out.upload(self.store, folder)

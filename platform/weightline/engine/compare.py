@@ -9,6 +9,7 @@ from weightline.base.errors import InputError, suggest
 from weightline.base.hashing import fingerprint
 from weightline.engine.lineage import last_provider
 from weightline.engine.project import Project
+from weightline.ml.evaluate.precision import precision_of
 from weightline.ml.evaluate.tasks import attachment_role
 from weightline.stages import side_stages
 from weightline.stages.reporting.scores import Score, best_of, scores_of
@@ -122,6 +123,9 @@ class Comparison:
         found = _differing([model.parameters() for model in self.models])
         for task in dict.fromkeys(name.split(".")[0] for m in self.models for name in m.scores):
             found |= _differing([model.task_settings(task) for model in self.models])
+        evaluations = (model.evaluation for model in self.models)
+        used = (each and precision_of(each) for each in evaluations)
+        found |= _differing([{"evaluation.precision": each} if each else {} for each in used])
         return dict(sorted(found.items(), key=lambda row: row[0].split(".")[0]))
 
     def _row(self, metric: str, scores: list[Score | None]) -> Row:

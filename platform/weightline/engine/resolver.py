@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from weightline.base.errors import (
@@ -28,6 +28,7 @@ from weightline.job.stage import PlanContext, Request, Role, Stage, StageRef
 from weightline.job.task import last_attempt
 from weightline.ml.data.sources.emptiness import is_skipped, lost_files, own_entries
 from weightline.ml.data.sources.remote import without_secrets
+from weightline.recipe.gpus import Gpu
 from weightline.recipe.overrides import Overrides
 from weightline.recipe.recipe import Recipe
 from weightline.stages import STAGE_NAMES, all_stages, source_stage, stage_named, training_stage
@@ -192,7 +193,8 @@ class Resolver:
             variant = named.fetch() if fetching and named.fetch else named
             original, stage = ref._replace(stage=variant.stage), stage_named(variant.stage)
             inputs = {**self._inputs(original), **variant.inputs}
-            request = stage.back_end(recipe).request(recipe, inputs, self._context(original))
+            context = replace(self._context(original), original=self._upstream(original, ref))
+            request = stage.back_end(recipe).request(recipe, inputs, context)
             found[role] = ResolvedStage(recipe, stage, inputs, request)
         return found
 
@@ -281,7 +283,11 @@ class Resolver:
         }
 
     def _context(self, ref: StageRef) -> PlanContext:
-        return PlanContext(self.store, self.local_files, self.slot(ref), self.project.prices)
+        def gpu() -> Gpu | None:
+            placement = self.clusters.place(self.recipe(ref.recipe), stage_named(ref.stage))
+            return placement.gpu if placement.layout.gpus_per_node else None
+
+        return PlanContext(self.store, self.local_files, self.slot(ref), self.project.prices, gpu)
 
     def _upstream(self, ref: StageRef, needed_by: StageRef) -> Manifest:
         if ref not in self.resolved:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import Needs, Scale
 from weightline.job.task import Layout, Outcome, Result, Server, Task
+from weightline.recipe.gpus import Gpu
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.section import Section
 from weightline.store.history import Slot
@@ -105,6 +106,10 @@ class PlanContext:
     """Where the result will be recorded."""
     prices: Mapping[str, float] = field(default_factory=dict)
     """Per GPU and hour, for the clusters that name one."""
+    gpu: Callable[[], Gpu | None] = lambda: None
+    """The kind that its job would get, if any. It may ask the machine, so call it last."""
+    original: Manifest | None = None
+    """For a `Variant`: the recipe's own artifact of the stage."""
 
 
 class BackEnd(ABC, Generic[P]):

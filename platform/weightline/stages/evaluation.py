@@ -1,7 +1,9 @@
 """The `evaluation` stage: how well a model predicts text and solves tasks, and what it writes."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from weightline.base.errors import InputError, raise_together, require_extra
@@ -10,16 +12,19 @@ from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scal
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
 from weightline.job.task import Task
 from weightline.ml.evaluate.metrics import direction_by_name, harness_name
+from weightline.ml.evaluate.precision import keyed_precision
 from weightline.ml.evaluate.tasks import (
     EvaluationParams,
     LocalTask,
     attachment_role,
     tasks_of,
 )
+from weightline.ml.export.source import stored_precision
 from weightline.ml.models.context_length import default_length
 from weightline.ml.models.loading import Loading
 from weightline.ml.objectives import objective_of, row_format_of
 from weightline.recipe.recipe import Recipe
+from weightline.stages.corrections import key_of
 from weightline.stages.external.evaluation import CommandEvaluation
 from weightline.stages.external.request import command_folder, command_settings
 from weightline.stages.external.stage_selection import (
@@ -32,6 +37,7 @@ from weightline.store.store import Store
 
 BESIDE = "beside"
 _BATCH_TOKENS = 8192
+_LEAST_BATCH_SHARE = 1 / 16
 
 
 class Evaluation(Stage[EvaluationParams]):
@@ -109,9 +115,22 @@ class Evaluation(Stage[EvaluationParams]):
         }
         sequences = recipe.compute.micro_batch_size
         batch = min(sequences * length, _BATCH_TOKENS) if isinstance(sequences, int) else None
-        return Request(params, attachments, {"batch_tokens": batch or _BATCH_TOKENS})
+        options = {"batch_tokens": batch or _BATCH_TOKENS}
+
+        def scored_in(precision: str | None) -> Request[EvaluationParams]:
+            return Request(params.model_copy(update={"precision": precision}), attachments, options)
+
+        def stored(precision: str | None) -> Manifest | None:
+            return context.store.manifest(self.name, key_of(self, scored_in(precision), inputs))
+
+        exported = functools.partial(stored_precision, model, context.store)
+        return scored_in(keyed_precision(params.loading.dtype, exported, stored, context))
 
     def with_less_memory(self, task: Task) -> Task | None:
+        if task.layout.gpus_per_node:  # There the job sizes its batch by the memory that is free.
+            share = task.options.get("batch_share", 1) / 2
+            halved = task.model_copy(update={"options": task.options | {"batch_share": share}})
+            return halved if share >= _LEAST_BATCH_SHARE else None
         if (tokens := task.options["batch_tokens"]) <= task.params["max_length"]:
             return None
         return task.model_copy(update={"options": task.options | {"batch_tokens": tokens // 2}})
@@ -129,16 +148,21 @@ class Evaluation(Stage[EvaluationParams]):
 
     def build(self, params: EvaluationParams, work: BuildContext) -> Metrics:
         from weightline.ml.evaluate.rank_shares import joined
-        from weightline.ml.evaluate.scoring import score, score_other
+        from weightline.ml.evaluate.scoring import own_gpus, score, score_other
         from weightline.ml.evaluate.suite import find_overlap
         from weightline.ml.evaluate.unseen import Unseen
 
         models = [work.inputs[role] for role in ("hf_export", BESIDE) if role in work.inputs]
         dataset = work.inputs.get("dataset")
         objective = objective_of(dataset.manifest) if dataset else None
-        with joined(work.rank_info) as device:
+        on_gpus = work.rank_info.uses_gpus
+        gpus = own_gpus(params, models, work) if on_gpus else {}
+        with joined(work.rank_info, takes_part=bool(gpus) or not on_gpus) as place:
+            if place is None:  # Its GPU holds part of another rank's model.
+                return {}
+            work = replace(work, rank_info=place)
             unseen = Unseen(models, params.tasks or {}, row_format_of, work)
-            metrics = score(params, objective, unseen, device, work)
+            metrics = score(params, objective, unseen, gpus, work)
             if unseen.left_out:
                 work.out.details["left_out"] = [each.model_dump() for each in unseen.left_out]
             for each in unseen.left_out if work.rank_info.rank == 0 else []:
@@ -150,7 +174,7 @@ class Evaluation(Stage[EvaluationParams]):
                 and Unseen(models[1:], params.tasks or {}, row_format_of, work).seen != unseen.seen
             ):
                 work.out.details[BESIDE] = score_other(
-                    models[1], params, objective, unseen, device, work
+                    models[1], params, objective, unseen, gpus, work
                 )
         # With files to hash, the digest changes whenever the results do.
         results = {"metrics": metrics, **work.out.details}

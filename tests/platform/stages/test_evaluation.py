@@ -111,7 +111,7 @@ from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 
 class Bigram(torch.nn.Embedding):  # Spares each rank the import of transformers.
-    device = "cpu"
+    device = torch.device("cpu")
     config = types.SimpleNamespace(get_text_config=lambda: types.SimpleNamespace(vocab_size=50))
     base_model = property(lambda self: self)
     def get_output_embeddings(self):
@@ -120,7 +120,7 @@ class Bigram(torch.nn.Embedding):  # Spares each rank the import of transformers
         return types.SimpleNamespace(logits=super().forward(input_ids))
 
 torch.manual_seed(0)
-model, gang = Bigram(50, 50), RankInfo(int(sys.argv[1]), 2)
+model, gang = Bigram(50, 50), RankInfo(int(sys.argv[1]), 3)
 windows = [np.random.default_rng(n).integers(50, size=n) for n in (12, 11, 3)]
 encode = lambda texts: [(0, *(ord(letter) % 50 for letter in text)) for text in texts]
 subject = types.SimpleNamespace(model=model, encode=encode, context=None, batch_tokens=None)
@@ -135,7 +135,9 @@ def scores(count, who):
         **dict(enumerate(answer(list(range(count))))),
     }
 
-with joined(gang):
+with joined(gang, takes_part=gang.rank != 1) as gang:  # As if its GPU held part of rank 0's model.
+    if gang is None:
+        sys.exit()
     print(json.dumps([[scores(count, who) for who in (gang, RankInfo())] for count in (3, 1)]))
 """
 
@@ -146,7 +148,7 @@ def test_a_gang_scores_as_one_process_does_even_with_an_idle_rank():
     env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     ranks = [
         subprocess.Popen([sys.executable, "-c", RANK, rank], env=env, stdout=subprocess.PIPE)
-        for rank in "01"
+        for rank in "012"
     ]
     try:
         outputs = [rank.communicate(timeout=120)[0] for rank in ranks]
@@ -154,6 +156,7 @@ def test_a_gang_scores_as_one_process_does_even_with_an_idle_rank():
         for rank in ranks:
             rank.kill()
 
+    assert outputs.pop(1) == b""
     for output in outputs:
         for together, alone in json.loads(output.splitlines()[-1]):
             assert together == pytest.approx(alone)

@@ -1,6 +1,7 @@
 """Runs tasks of lm-evaluation-harness, which is an extra."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -98,14 +99,37 @@ def _language_model(subject: "Subject", rank_info: RankInfo) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(
         subject.folder, trust_remote_code=subject.trust_remote_code
     )
-    model = HFLM(subject.model, tokenizer=tokenizer, backend="causal", max_length=subject.context)
-    # The harness keeps the logits of every position, and a request may fill the context.
-    model.batch_size_per_gpu = max(
-        1, tokens_at_once(subject.model, subject.batch_tokens) // model.max_length
+    model = HFLM(
+        subject.model,
+        tokenizer=tokenizer,
+        backend="causal",
+        max_length=subject.context,
+        softmax_dtype="float32" if subject.as_served else None,
     )
+    tokens = tokens_at_once(subject.model, subject.batch_tokens)
+
+    def in_batches(answer: Callable[..., list[Any]], requests: list[Any], **options: Any) -> Any:
+        # The harness keeps the logits of every position, and has one batch size for all requests.
+        longest = _longest(model, requests) if subject.as_served else model.max_length
+        model.batch_size_per_gpu = max(1, tokens // longest)
+        return answer(requests, **options)
+
     for kind in _REQUESTS:
-        setattr(model, kind, _shared(getattr(model, kind), rank_info))
+        batched = functools.partial(in_batches, getattr(model, kind))
+        setattr(model, kind, _shared(batched, rank_info))
     return model
+
+
+def _longest(model: Any, requests: list[Any]) -> int:
+    """In tokens. A request has one or two texts, or a text and the settings of its generation."""
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    def length(part: str | dict[str, Any]) -> int:
+        if isinstance(part, str):
+            return len(model.tok_encode(part)) + 1
+        return int(normalize_gen_kwargs(part, model.max_gen_toks)["max_gen_toks"])
+
+    return min(model.max_length, max(sum(map(length, each.args)) for each in requests))
 
 
 def _shared(

@@ -56,6 +56,8 @@ def score_windows(
 
 
 def tokens_at_once(model: Any, at_most: int | None = None) -> int:
+    if at_most and model.device.type != "cpu":  # It was sized for the GPU, logits included.
+        return at_most
     return min(at_most or TOKENS_AT_ONCE, logit_positions(model))
 
 
@@ -142,7 +144,7 @@ def running_once(model: Any) -> Iterator[None]:
     if (body := model.base_model) is model:  # Its layers can't be told from its head.
         yield
         return
-    forward = body.forward
+    forward, is_hooked = body.forward, "forward" in vars(body)
     answers: list[Any] = []
 
     @functools.wraps(forward)
@@ -156,6 +158,8 @@ def running_once(model: Any) -> Iterator[None]:
         yield
     finally:
         del body.forward
+        if is_hooked:  # By accelerate, in a model that is spread over several devices.
+            body.forward = forward
 
 
 Measure = Callable[[Sequence[Sequence[Likelihood]]], Metrics]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,22 +18,30 @@ _PATIENCE = timedelta(days=1)
 
 
 @contextlib.contextmanager
-def joined(rank_info: RankInfo) -> Iterator[torch.device]:
-    """This rank's device, within a process group if there are other ranks."""
-    device = (
-        torch.device("cuda", rank_info.local_rank) if rank_info.uses_gpus else torch.device("cpu")
-    )
-    if rank_info.uses_gpus:
-        torch.cuda.set_device(device)
+def joined(rank_info: RankInfo, takes_part: bool = True) -> Iterator[RankInfo | None]:
+    """This rank's place among those that take part, who get a process group. Rank 0 always does."""
     if rank_info.world_size == 1:
-        yield device
+        yield rank_info
         return
+    store, *_ = next(
+        dist.rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=_PATIENCE)
+    )
+    store.set(f"takes-part/{rank_info.rank}", "y" if takes_part else "n")
+    if not takes_part:
+        yield None
+        return
+    ranks = [n for n in range(rank_info.world_size) if store.get(f"takes-part/{n}") == b"y"]
+    place = replace(rank_info, rank=ranks.index(rank_info.rank), world_size=len(ranks))
     # Only a few sums are exchanged, so gloo serves on GPUs too, in float64.
     dist.init_process_group(
-        "gloo", rank=rank_info.rank, world_size=rank_info.world_size, timeout=_PATIENCE
+        "gloo",
+        store=dist.PrefixStore("scoring", store),
+        rank=place.rank,
+        world_size=place.world_size,
+        timeout=_PATIENCE,
     )
     try:
-        yield device
+        yield place
     finally:
         dist.destroy_process_group()
 

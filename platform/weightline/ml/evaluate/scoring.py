@@ -1,19 +1,19 @@
 """Loads a model, scores it on the recipe's own data and tasks, and has it write samples."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-import torch
 
 from weightline.job.build_context import Artifact, BuildContext, Output
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.chat.row_format import Likelihood, RowFormat, StoredRow
 from weightline.ml.data.chat.vocabulary import Spellings, Vocabulary
 from weightline.ml.data.tokenizer.encoder import Encoder
+from weightline.ml.evaluate import devices
 from weightline.ml.evaluate.loss import Measure, bits_per_byte_only, score_rows, score_windows
 from weightline.ml.evaluate.metrics import tokens_of
 from weightline.ml.evaluate.samples import Prompter, answer_samples, text_after, write_samples
@@ -22,6 +22,7 @@ from weightline.ml.evaluate.suite import score_tasks
 from weightline.ml.evaluate.tasks import EvaluationParams
 from weightline.ml.evaluate.texts import held_out_windows, training_sample_tokens, training_windows
 from weightline.ml.evaluate.unseen import Unseen
+from weightline.ml.models.loading import load_model
 from weightline.store.manifest import Metrics
 
 _CONTEXT_TOKENS = 8
@@ -146,17 +147,36 @@ class HeldOut(Protocol):
     def measure(self, rows: Sequence[Sequence[Likelihood]]) -> Metrics: ...
 
 
+def own_gpus(
+    params: EvaluationParams, models: Sequence[Artifact], work: BuildContext
+) -> dict[str, int]:
+    """For a job on GPUs: those of this rank, which can hold each of the models in turn."""
+    trusted = params.loading.trust_remote_code
+    sizes = [devices.Sizes.of(each.folder(), params.dtype, trusted) for each in models]
+    return devices.gpus_of_rank(sizes, devices.visible_gpus(), work.rank_info.local_rank)
+
+
+def _load(params: EvaluationParams, gpus: Mapping[str, int], work: BuildContext) -> Subject:
+    export, trusted = work.inputs["hf_export"], params.loading.trust_remote_code
+    folder = with_tokenizer(export, work.scratch / f"{export.manifest.key}-{work.rank_info.rank}")
+    if not gpus:
+        model = load_model(folder, dtype=params.dtype, trust_remote_code=trusted)
+        tokens = work.options.get("batch_tokens")
+        return Subject(model, folder, tokens, trusted, as_served=bool(params.precision))
+    model = devices.load_onto(gpus, folder, params.dtype, trusted, work)
+    tokens = int(devices.tokens_that_fit(model, gpus) * work.options.get("batch_share", 1))
+    return Subject(model, folder, max(1, tokens), trusted, as_served=True)
+
+
 def score(
     params: EvaluationParams,
     objective: HeldOut | None,
     unseen: Unseen,
-    device: torch.device,
+    gpus: Mapping[str, int],
     work: BuildContext,
 ) -> Metrics:
-    export = work.inputs["hf_export"]
-    folder = with_tokenizer(export, work.scratch / f"{export.manifest.key}-{work.rank_info.rank}")
-    model, trusted = params.loading.load(folder).to(device), params.loading.trust_remote_code
-    subject = Subject(model, folder, work.options.get("batch_tokens"), trusted)
+    """`gpus` are this rank's, and none for a job on CPUs."""
+    subject = _load(params, gpus, work)
     if objective and objective.rows:
         metrics = _on_rows(subject, objective.rows, objective.measure, params, unseen, work)
     else:
@@ -171,7 +191,7 @@ def score_other(
     params: EvaluationParams,
     objective: HeldOut | None,
     unseen: Unseen,
-    device: torch.device,
+    gpus: Mapping[str, int],
     work: BuildContext,
 ) -> Metrics:
     """Another model's scores on the same text. The harness's tasks would come out as before."""
@@ -180,4 +200,4 @@ def score_other(
     length = min(wanted, export.manifest.details.get("max_length") or wanted)
     own = params.model_copy(update={"max_length": length, "tasks": tasks, "max_new_tokens": 1})
     aside = replace(work, inputs={**work.inputs, "hf_export": export}, out=Output(work.scratch))
-    return score(own, objective, unseen, device, aside)
+    return score(own, objective, unseen, gpus, aside)

@@ -22,6 +22,8 @@ class Subject:
     """Where its tokenizer lies."""
     batch_tokens: int | None = None
     trust_remote_code: bool = False
+    as_served: bool = False
+    """It is on GPUs, or is compared with a model that was."""
 
     @functools.cached_property
     def encoder(self) -> Encoder:

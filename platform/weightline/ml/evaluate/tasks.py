@@ -253,6 +253,8 @@ class EvaluationParams(Params):
     prompts: list[str]
     max_new_tokens: int
     loading: Loading
+    precision: str | None = None
+    """That of the export, if the model is scored in it and it is not `loading.dtype`."""
     tasks: dict[str, TaskParams] | None = None
     tokenizer: str | None = None
     """Its digest, for a model whose own digest leaves the tokenizer out."""
@@ -260,3 +262,7 @@ class EvaluationParams(Params):
     """None where nothing that is scored can have been trained on."""
     asks_which_way_is_better: bool | None = None
     """Set for a metric of the harness whose name does not tell."""
+
+    @property
+    def dtype(self) -> str:
+        return self.precision or self.loading.dtype

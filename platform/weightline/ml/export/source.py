@@ -98,6 +98,17 @@ def was_like_source(export: Manifest, start: Manifest, source: Source, store: St
     return True
 
 
+def stored_precision(model: Manifest, store: Store) -> str | None:
+    """What `dtype="auto"` loads it in, and so what a server does."""
+    try:
+        config = _config(model, store)
+    except (OSError, KeyError, ValueError):  # The job that loads it says what is wrong.
+        return None
+    parts = (config, config.get("text_config") or {})
+    named = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    return next(filter(None, named), None)
+
+
 def _has_towers(config: Mapping[str, Any]) -> bool:
     return bool(config.get("vision_config") or config.get("audio_config"))
 

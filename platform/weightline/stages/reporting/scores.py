@@ -71,6 +71,8 @@ def score_blocks(evaluation: Manifest, others: Mapping[Cell, Mapping[str, float]
     legend = "↑ higher is better, ↓ lower is better."
     if any(score.stderr is not None for score in own.values()):
         legend += " ± is one standard error."
+    if precision := evaluation.params.get("precision"):
+        legend += f" Scores were taken in {precision}, as the export is served."
     if others:
         legend += (
             " All were scored on the same data, and the best is bold. Another model is called "

@@ -19,14 +19,17 @@ from support.models import (
     workshop_with_text,
 )
 from weightline.base.errors import InputError, raise_together
+from weightline.job.build_context import RankInfo
 from weightline.job.stage import StageRef
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.chat.vocabulary import Vocabulary
 from weightline.ml.data.tokenizer.encoder import Encoder
 from weightline.ml.evaluate import suite
+from weightline.ml.evaluate.harness import _language_model
 from weightline.ml.evaluate.items import read_items
 from weightline.ml.evaluate.metrics import higher_is_better, produced
 from weightline.ml.evaluate.scoring import Retokenizer
+from weightline.ml.evaluate.subject import Subject
 from weightline.ml.evaluate.tasks import tasks_of
 from weightline.ml.models.loading import load_model
 from weightline.ml.objectives import OBJECTIVES
@@ -161,6 +164,18 @@ def test_rows_keep_their_scored_text_under_another_tokenizer(workshop, monkeypat
     assert built.details["overlap"]["last"]["overlapping"] == 1
 
 
+def harness_batches(folder, as_served):
+    """The largest batch of six short requests, where one context's worth of tokens is allowed."""
+    from lm_eval.api.instance import Instance
+
+    model, sizes = load_model(folder, dtype="bfloat16"), []
+    model.get_input_embeddings().register_forward_hook(lambda *seen: sizes.append(len(seen[2])))
+    subject = Subject(model, folder, model.config.max_position_embeddings, as_served=as_served)
+    harness = _language_model(subject, RankInfo())
+    harness.loglikelihood([Instance("loglikelihood", {}, (f"{n}", " a"), n) for n in range(6)])
+    return max(sizes), harness.softmax_dtype
+
+
 def test_the_harness_scores_a_task_of_the_project(workshop, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", workshop.root / "datasets")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
@@ -187,6 +202,9 @@ def test_the_harness_scores_a_task_of_the_project(workshop, monkeypatch):
     assert built.metrics["mine.accuracy"] == built.metrics["mine.acc_norm"] == 0.5
     assert built.metrics["mine.accuracy_stderr"] == pytest.approx(math.sqrt(0.25 / 3))
     assert built.details["tasks"]["mine"]["items"] == 4
+    folder = workshop.build(recipe, "hf_export").folder()
+    assert harness_batches(folder, as_served=False) == (1, None)
+    assert harness_batches(folder, as_served=True) == (6, torch.float32)
     with pytest.raises(InputError, match=r"tiny.yaml:\d+: mien is no task.* mine"):
         check(recipe_with(workshop, tasks={"mien": task}))
     with pytest.raises(InputError, match=r"has no metric f1.*acc; acc_norm"):
