@@ -108,6 +108,8 @@ class Reporter:
         self._silent_work: set[object] = set()
         self.waiting = False
         """For its peers, so a stall is not its fault."""
+        self.awaited: str | None = None
+        """What else it is waiting for, such as a server, as a stall's message names it."""
         self.seconds: dict[str, float] = {}
         """Time spent so far on `steps` and `saves`, and the moment `training_since`."""
 
@@ -142,6 +144,7 @@ class Reporter:
     def heartbeat(self, **data: Any) -> None:
         counts = {"advances": self._advances, "transferred": transferred_bytes()}
         state = {"busy": bool(self._silent_work), "waiting": self.waiting}
+        data |= {"awaited": self.awaited} if self.awaited else {}
         self.emit("heartbeat", **counts, **state, **self.seconds, **data)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:

@@ -236,6 +236,11 @@ def _stall(progress: AttemptProgress, laggard: Event | None) -> str:
             "the workers did not get going within compute.startup_timeout. "
             "Their stacks are in the logs. If they only need longer, raise it."
         )
+    if laggard and (awaited := laggard.data.get("awaited")):
+        return (
+            f"{awaited} hung: it wrote no token for compute.stall_timeout. "
+            "Its output and the ranks' stacks are in the logs."
+        )
     behind = f" {_where(progress, laggard)} is behind." if laggard else ""
     return (
         f"it stalled, with no progress for compute.stall_timeout:{behind} "

@@ -32,6 +32,7 @@ from weightline.ml.train.settings import (
 from weightline.ml.train.strategies.choice import Strategy, check_layout_can_resume, file_settings
 from weightline.ml.train.strategies.less_memory import ways_to_save_memory
 from weightline.ml.train.token_rows import rows_to_train
+from weightline.ml.train.vllm import length_problem, vllm_server
 from weightline.recipe.compute import STRATEGIES, shards_weights
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.train import MUON
@@ -154,9 +155,10 @@ class Weights(Stage[TrainingParams]):
         unkeyed = {key: value for key, value in settings.items() if is_option(key)}
         unkeyed |= added.arguments
         options = {"arguments": unkeyed, "by_depth": is_by_depth(recipe), **added.options}
+        obstacle = length_problem(recipe, length, model.details.get("max_length"))
 
         def request_for(params: TrainingParams) -> Request[TrainingParams]:
-            request = Request(params, attachments, options)
+            request = Request(params, attachments, options, obstacle)
             return with_keyed_options(
                 request,
                 key_of(self, request, inputs),
@@ -187,7 +189,10 @@ class Weights(Stage[TrainingParams]):
             eval_steps=recipe.train.eval_steps,
             checkpoints=recipe.checkpoints,
         )
-        return task.model_copy(update={"options": options.model_dump(mode="json")})
+        server = task.server and vllm_server(recipe, length)  # Only now is its length known.
+        return task.model_copy(
+            update={"options": options.model_dump(mode="json"), "server": server}
+        )
 
     def build(self, params: TrainingParams, work: BuildContext) -> Metrics:
         from weightline.ml.train.loop import train

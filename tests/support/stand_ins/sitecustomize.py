@@ -13,10 +13,11 @@ from pathlib import Path
 def train(params, options, work, objective):
     from weightline.job.node import StoppedEarly
     from weightline.ml.train.vllm import connect_vllm
+    from weightline.ml.train.vllm_progress import awaiting_vllm
 
     folder, asked_to_stop = Path(os.environ["STAND_IN"]), []
     signal.signal(signal.SIGTERM, lambda *_: asked_to_stop.append(True))
-    server = connect_vllm(options.arguments, work)["vllm_server_base_url"]
+    server = connect_vllm(options.arguments, params.max_length, work)["vllm_server_base_url"]
 
     def call(path):
         urllib.request.urlopen(server + path, json.dumps({}).encode()).read()
@@ -26,6 +27,9 @@ def train(params, options, work, objective):
         work.report.advance()
         if (folder / "fail").exists():
             raise ZeroDivisionError("a bug of the user's")
+        if (folder / "generate").exists():
+            with awaiting_vllm(None, work):
+                call("/generate")
         if asked_to_stop:
             time.sleep(1)  # Time enough for a server that does not wait to be gone.
             call("/last-step")

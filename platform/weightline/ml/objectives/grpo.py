@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from weightline.base.errors import InputError
+from weightline.job.build_context import BuildContext
 from weightline.job.events import Reporter
 from weightline.job.stage import NamedFiles, PlanContext
 from weightline.job.task import Layout, Server
@@ -53,6 +54,7 @@ from weightline.ml.train.generations import (
 )
 from weightline.ml.train.settings import budget_of
 from weightline.ml.train.setup import Setup
+from weightline.ml.train.vllm_progress import awaiting_vllm
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import LearningRates
 from weightline.recipe.recipe import Recipe
@@ -181,6 +183,7 @@ class Grpo(Objective):
 
     def preflight(self, recipe: Recipe) -> None:
         require_reachable_punishment(recipe, self.completion_length(recipe.train.trainer_arguments))
+        vllm.check_vllm_length(recipe)
 
     def check_layout(self, recipe: Recipe, layout: Layout) -> None:
         vllm.check_vllm_layout(recipe, layout)
@@ -208,7 +211,7 @@ class Grpo(Objective):
         assert params.rewards
         if work.rank_info.rank == 0:
             require_judgeable_rows(params.rewards, work)
-        given = vllm.connect_vllm(setup.arguments, work)
+        given = vllm.connect_vllm(setup.arguments, params.max_length, work)
         generation = Generation.of(params.arguments, params.global_batch_size)
         rewards = load_rewards(params.rewards, work.options["rewards"], work)
         arguments = GRPOConfig(
@@ -229,7 +232,7 @@ class Grpo(Objective):
         prompts = math.ceil(params.max_steps / generation.steps) * generation.prompts
         columns = set().union(*needed_columns(params.rewards).values())
         with reference_from(setup.load_reference):
-            trainer = _trainer_class(generation, columns, work.report)(
+            trainer = _trainer_class(generation, columns, work)(
                 **parts,
                 args=arguments,
                 reward_funcs=[reward.function for reward in rewards],
@@ -251,7 +254,7 @@ class Grpo(Objective):
         }
 
 
-def _trainer_class(generation: Generation, needed: set[str], report: Reporter) -> Any:
+def _trainer_class(generation: Generation, needed: set[str], work: BuildContext) -> Any:
     from trl import GRPOTrainer
 
     from weightline.ml.train.trl_internals import TakesTokenizedPrompts
@@ -269,15 +272,14 @@ def _trainer_class(generation: Generation, needed: set[str], report: Reporter) -
             return [{name: extra.get(name) for name in names} for extra in extras]
 
         def while_generating(self) -> contextlib.AbstractContextManager[Any]:
-            # vLLM says nothing until it has written the whole batch.
-            return report.busy() if self.use_vllm else contextlib.nullcontext()
+            return awaiting_vllm(self, work) if self.use_vllm else contextlib.nullcontext()
 
         def on_scored(self, record: Mapping[str, Any]) -> None:
             step, steps = self.state.global_step, self.state.max_steps
             is_due = self.model.training and samples_are_due(step, steps, generation.steps)
             if is_due and self.is_world_process_zero():
                 samples = sample_completions(record, self.num_generations)
-                report.emit("completions", step=step + 1, samples=samples)
+                work.report.emit("completions", step=step + 1, samples=samples)
 
         def evaluate(self, *args: Any, **kwargs: Any) -> Any:
             try:

@@ -3,24 +3,27 @@
 import ipaddress
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from weightline.base.errors import InputError
 from weightline.base.processes import free_port
 from weightline.job.build_context import BuildContext
 from weightline.job.task import Layout, Server
-from weightline.ml.models.architecture import has_experts
+from weightline.ml.models.architecture import has_experts, model_max_length
+from weightline.ml.models.context_length import DEFAULT_MAX_LENGTH
 from weightline.ml.models.files import link_into
+from weightline.ml.train.generations import DEFAULT_COMPLETION_LENGTH
 from weightline.recipe.recipe import Recipe
 
 _KEY = "compute.vllm"
 _CORRECTION = "vllm_importance_sampling_correction"
+_LENGTH = "vllm_max_model_length"
 _QUIET = {"VLLM_NO_USAGE_STATS": "1"}
 # TRL itself applies these keys only to a colocated vLLM.
 _SERVER_FLAGS = {
     "vllm_gpu_memory_utilization": "--gpu-memory-utilization",
-    "vllm_max_model_length": "--max-model-len",
     "vllm_model_impl": "--model-impl",
 }
 
@@ -93,17 +96,69 @@ def check_vllm_layout(recipe: Recipe, layout: Layout) -> None:
         )
 
 
-def vllm_server(recipe: Recipe) -> Server | None:
-    """`vllm serve`, with the settings that TRL's client needs."""
+def vllm_length(arguments: Mapping[str, Any], prompt: int) -> int:
+    """Left alone, vLLM takes the model's whole context, for which its cache may have no room."""
+    return arguments.get(_LENGTH) or prompt + _completion_length(arguments)
+
+
+def length_problem(recipe: Recipe, prompt: int, limit: int | None) -> str | None:
+    """vLLM would not start, or would refuse the first long prompt, hours into the training."""
+    if recipe.compute.vllm is None:
+        return None
+    written = recipe.train.trainer_arguments
+    completion = _completion_length(written)
+    if given := written.get(_LENGTH):  # vLLM may allow more than `limit`, with scaled positions.
+        if given > completion or not recipe.compute.vllm.nodes:
+            return None
+        return recipe.problem(
+            f"train.{_LENGTH}",
+            f"is {given}, so the server would refuse every prompt with a completion of "
+            f"{completion} tokens (train.max_completion_length). Remove it.",
+        )
+    if not limit or prompt + completion <= limit:
+        return None
+    fix = f"Set train.max_length to {limit - completion} or less, or lower"
+    return recipe.problem(
+        _KEY,
+        f"needs room for a prompt of up to {prompt} and a completion of {completion} tokens, but "
+        f"the model has {limit} positions. {fix if completion < limit else 'Lower'} "
+        "train.max_completion_length. If its positions are scaled beyond that, set "
+        f"train.{_LENGTH}.",
+    )
+
+
+def check_vllm_length(recipe: Recipe) -> None:
+    """Before the model is built, as far as the recipe and the model's config tell."""
+    if recipe.compute.vllm is None:
+        return
+    prompt = recipe.train.max_length
+    if problem := length_problem(recipe, prompt or 1, model_max_length(recipe)):
+        raise InputError(problem)
+
+
+def _completion_length(arguments: Mapping[str, Any]) -> int:
+    """TRL lets `generation_kwargs` override what it asks of vLLM."""
+    overrides = arguments.get("generation_kwargs")
+    override = overrides.get("max_tokens") if isinstance(overrides, dict) else None
+    return override or arguments.get("max_completion_length") or DEFAULT_COMPLETION_LENGTH
+
+
+def vllm_server(recipe: Recipe, prompt: int | None = None) -> Server | None:
+    """`vllm serve`, with the settings that TRL's client needs.
+
+    `prompt` is the training's `max_length`, once the model has settled its default.
+    """
     if (vllm := recipe.compute.vllm) is None or not vllm.nodes:
         return None
     written = recipe.train.trainer_arguments
+    prompt = prompt or recipe.train.max_length or DEFAULT_MAX_LENGTH
     flags = {
         "--tokenizer": "{tokenizer}",
         "--host": "{host}",
         "--port": "{port}",
         "--tensor-parallel-size": vllm.tensor_parallel,
         "--data-parallel-size": vllm.data_parallel,
+        "--max-model-len": vllm_length(written, prompt),
         "--model-impl": "vllm",
         "--weight-transfer-config": json.dumps({"backend": "nccl"}),
         "--logprobs-mode": "processed_logprobs",
@@ -140,7 +195,7 @@ def vllm_arguments(recipe: Recipe) -> dict[str, Any]:
     return {"use_vllm": True, "vllm_mode": "colocate", "vllm_tensor_parallel_size": size}
 
 
-def connect_vllm(arguments: dict[str, Any], work: BuildContext) -> dict[str, Any]:
+def connect_vllm(arguments: dict[str, Any], prompt: int, work: BuildContext) -> dict[str, Any]:
     """Prepare this rank, and return the trainer's arguments with what only a job can know."""
     if not arguments.get("use_vllm"):
         return arguments
@@ -150,7 +205,8 @@ def connect_vllm(arguments: dict[str, Any], work: BuildContext) -> dict[str, Any
         # A colocated vLLM looks for the tokenizer in the folder that the model came from.
         model, tokenizer = work.inputs["init_checkpoint"], work.inputs["tokenizer"]
         link_into(model.folder(), tokenizer.folder(), tokenizer.files.keys() - model.files.keys())
-        return arguments
+        # Only now, since among a task's arguments it would be taken for the user's, and keyed.
+        return arguments | {_LENGTH: vllm_length(arguments, prompt)}
     host = str(urlsplit(url).hostname)
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = f"{direct},{host}" if direct else host

@@ -13,6 +13,7 @@ import yaml
 
 from support import stages
 from support.lab import until
+from support.models import llama
 from support.serving import GRPO, STAND_INS, diary
 from weightline.base.errors import InputError, raise_together
 from weightline.engine.dry_run import DryRun
@@ -20,13 +21,19 @@ from weightline.engine.graph import build_order
 from weightline.engine.plan import decide
 from weightline.engine.resolver import Resolver
 from weightline.job.build_context import BuildContext, RankInfo
-from weightline.job.stage import StageRef
+from weightline.job.events import Reporter
+from weightline.job.stage import PlanContext, StageRef
+from weightline.job.task import Task
+from weightline.ml.objectives import OBJECTIVES
 from weightline.ml.train.vllm import connect_vllm, vllm_server
+from weightline.ml.train.vllm_progress import awaiting_vllm
 from weightline.recipe.overrides import Overrides
 from weightline.runtime.clusters import local
 from weightline.runtime.clusters.base import Status
 from weightline.runtime.clusters.kubernetes.cluster import together
 from weightline.stages import stage_named
+from weightline.store.manifest import Provenance
+from weightline.store.shared import LocalFiles
 
 WEIGHTS = stage_named("weights")
 KUBERNETES = {"kind": "kubernetes", "image": "weightline:1", "kubeconfig": "no-such-file"}
@@ -182,14 +189,73 @@ def tiny_grpo(workshop, **compute):
 
 
 @pytest.mark.slow
-def test_a_colocated_vllm_finds_the_tokenizer_beside_the_model(workshop):
+def test_a_colocated_vllm_gets_its_length_and_finds_the_tokenizer_beside_the_model(workshop):
     recipe = tiny_grpo(workshop, vllm={})
     inputs = {role: workshop.build(recipe, role) for role in ("init_checkpoint", "tokenizer")}
 
-    connect_vllm({"use_vllm": True}, mock.Mock(inputs=inputs, rank_info=RankInfo()))
+    work = mock.Mock(inputs=inputs, rank_info=RankInfo())
+    given = connect_vllm({"use_vllm": True, "max_completion_length": 4}, 64, work)
 
+    assert given["vllm_max_model_length"] == 68
     names = {path.name for path in inputs["init_checkpoint"].folder().iterdir()}
     assert {"config.json", "tokenizer.json", "tokenizer_config.json"} <= names
+
+
+def test_the_server_gets_the_trainings_length_and_what_the_model_lacks_is_refused(workshop):
+    def recipe(positions, **train):
+        model = llama(max_position_embeddings=positions)
+        sections = {
+            "model": model,
+            "train": GRPO["train"] | train,
+            "compute": {"vllm": {"nodes": 1}},
+        }
+        return workshop.recipe(**GRPO | sections, tokenizer={"vocab_size": 300})
+
+    def request(recipe):
+        inputs = {role: workshop.build(recipe, role).manifest for role in WEIGHTS.consumes(recipe)}
+        files = LocalFiles(workshop.root / "hashes.json")
+        return WEIGHTS.request(recipe, inputs, PlanContext(workshop.store, files))
+
+    fitting = recipe(576, max_length=64)
+    asked = request(fitting)
+    assert asked.obstacle is None
+    task = Task(
+        stage="weights",
+        version=1,
+        key="k",
+        params=asked.params.model_dump(mode="json"),
+        options=dict(asked.options),
+        server=vllm_server(fitting),
+        made=Provenance(recipe="r"),
+    )
+    assert "--max-model-len 576 " in " ".join(WEIGHTS.fit(fitting, task).server.arguments)
+    assert "has 576 positions. Set train.max_length to 64 or less" in request(recipe(576)).obstacle
+    for train, message in [
+        ({"max_length": 65}, "up to 65 and a completion of 512"),
+        ({"vllm_max_model_length": 99}, "the server would refuse every prompt"),
+    ]:
+        with pytest.raises(InputError, match=rf"tiny.yaml:\d+: .*{message}"):
+            OBJECTIVES["grpo"].preflight(recipe(576, **train))
+
+
+def test_a_colocated_vllm_makes_progress_with_each_step_and_only_then():
+    events, trainer = [], mock.Mock()
+    work = mock.Mock(report=Reporter(events.append), rank_info=RankInfo())
+    engine = trainer.vllm_generation.llm.llm_engine
+    engine.step = lambda: "outputs"
+
+    with awaiting_vllm(trainer, work):
+        work.report.heartbeat()
+        assert [engine.step(), engine.step()] == ["outputs"] * 2
+    work.report.heartbeat()
+
+    during, after = (event.data for event in events)
+    assert (during["advances"], during["busy"], during["awaited"]) == (
+        0,
+        False,
+        "the colocated vLLM",
+    )
+    assert (after["advances"], after.get("awaited")) == (2, None)
 
 
 @pytest.mark.slow

@@ -108,6 +108,20 @@ def test_a_fault_of_either_role_ends_both_and_is_named(served, local, order, lim
 
 
 @slow
+def test_a_long_generation_is_no_stall_but_a_healthy_server_that_writes_nothing_is(served, local):
+    served.tell("generate")
+    run = served.start(local, stall_timeout="5s", grace_period="1s", report_seconds=0.5)
+    served.wait_for("/generate")
+    with pytest.raises(TimeoutError):
+        run.result(7)
+
+    served.tell("hang")
+
+    with pytest.raises(StageFailed, match="the vLLM server hung: it wrote no token"):
+        run.result(180)
+
+
+@slow
 def test_a_server_that_loads_is_bound_by_the_startup_timeout_alone(served, local):
     served.tell("hold")
     run = served.start(local, stall_timeout="0.1s", startup_timeout="15s")

@@ -1,7 +1,8 @@
 """Stands in for `vllm serve`, which needs a GPU. It has the routes that TRL's client calls.
 
 It has no model, and answers with random tokens. It keeps a diary in the folder $STAND_IN, where
-tests also leave files that hold it up (`hold`) or make it sick (`sick`).
+tests also leave files that hold it up (`hold`) or make it sick (`sick`). A call of `/generate`
+lasts while there is a file `generate`, and counts tokens unless there is one called `hang`.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -33,7 +35,18 @@ def choice(prompt, length):
 
 
 class Handler(BaseHTTPRequestHandler):
+    tokens = 0
+
     def do_GET(self):
+        if self.path == "/metrics":
+            self.send_response(200)
+            self.end_headers()
+            lines = [
+                f"process_cpu_seconds_total {time.time()}",
+                f'vllm:generation_tokens_total{{engine="0",model_name="m"}} {Handler.tokens}.0',
+            ]
+            self.wfile.write("\n".join(lines).encode())
+            return
         model = {"logprobs_mode": OPTIONS.logprobs_mode, "return_sampling_mask": False}
         answers = {"/health": {}, "/v1/models": {"data": [{"id": OPTIONS.model}]}}
         if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
@@ -45,6 +58,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
         record(self.path, body=body)
+        while self.path == "/generate" and (FOLDER / "generate").exists():
+            Handler.tokens += not (FOLDER / "hang").exists()
+            time.sleep(0.05)
         prompts = body.get("prompt", [])
         self.send(
             {"choices": [choice(p, body["max_tokens"]) for p in prompts for _ in range(body["n"])]}
