@@ -116,7 +116,7 @@ def as_measurement(
         dimensions=ran_as.shape,
         length=params["max_length"] + objective.completion_length(given),
         global_batch=params["global_batch_size"],
-        cost=objective.cost(given),
+        cost=objective.cost(given | {"global_batch_size": params["global_batch_size"]}),
         dtype=params["loading"]["dtype"],
         lora=params.get("lora"),
         four_bit=bool(params.get("load_in_4bit")),

@@ -7,7 +7,13 @@ import math
 import re
 from typing import Any
 
-from weightline.ml.models.parts import in_experts, in_router, in_tower, is_expert_stack
+from weightline.ml.models.parts import (
+    in_experts,
+    in_one_expert,
+    in_router,
+    in_tower,
+    is_expert_stack,
+)
 from weightline.store.manifest import Record
 
 DEFAULT_ARCHITECTURE = "nanochat"
@@ -91,8 +97,14 @@ class Dimensions(Record):
     @property
     def multiplied(self) -> float:
         """The parameters that each token is multiplied with."""
-        in_layers = sum(linear.parameters for linear in self.linears if not in_tower(linear.path))
+        in_layers = sum(each.parameters * self.share_of_tokens(each) for each in self.linears)
         return in_layers + self.expert_parameters * self.active_share + self.head
+
+    def share_of_tokens(self, linear: Linear) -> float:
+        """That pass through it."""
+        if in_tower(linear.path):
+            return 0
+        return self.active_share if in_one_expert(linear.path) else 1
 
 
 def dimensions_of(model: Any) -> Dimensions:
@@ -106,7 +118,8 @@ def dimensions_of(model: Any) -> Dimensions:
     groups = _number(config, "num_key_value_heads") or heads
     per_head = {"q_norm": heads * head_size, "k_norm": groups * head_size}
     experts = [each for path, each in model.named_parameters() if each.ndim == 3 and "exp" in path]
-    per_token = (_number(config, "num_experts_per_tok") or 1) if experts else 0
+    choices = experts[0].shape[0] if experts else _experts_that_are_modules(model)
+    per_token = (_number(config, "num_experts_per_tok") or 1) if choices else 0
     head = getattr(model.get_output_embeddings(), "weight", None)
     return Dimensions(
         model_type=model.config.model_type,
@@ -126,7 +139,7 @@ def dimensions_of(model: Any) -> Dimensions:
         attention_dropout=bool(_setting(config, *_DROPOUT_KEYS)),
         residual_dropout=bool(_setting(config, "resid_pdrop", "hidden_dropout", "dropout")),
         expert_parameters=sum(each.numel() for each in experts),
-        active_share=min(1.0, per_token / experts[0].shape[0]) if experts else 1.0,
+        active_share=min(1.0, per_token / choices) if choices else 1.0,
         experts_per_token=per_token,
         expert_stacks=_expert_stacks(model),
     )
@@ -183,6 +196,18 @@ def _linears(model: Any) -> list[Linear]:
         Linear(path=paths[0], inputs=inputs, outputs=outputs, count=len(paths))
         for (_, inputs, outputs), paths in alike.items()
     ]
+
+
+def _experts_that_are_modules(model: Any) -> int:
+    """In one layer."""
+    from torch import nn
+
+    lists = (
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and in_one_expert(f"{path}.0.weight")
+    )
+    return len(next(lists, ()))
 
 
 def _expert_stacks(model: Any) -> list[Linear]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from weightline.job.stage import NamedFiles, PlanContext
 from weightline.job.task import Layout, Server
 from weightline.ml.data.chat.row_format import Likelihood, RowFormat
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import ObjectiveSpec
@@ -71,7 +72,10 @@ class Objective(ObjectiveSpec, ABC):
 
     @abstractmethod
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
-        """What a row takes, for `plan`'s estimate and a training's utilization."""
+        """What a row takes, for `plan`'s estimate and a training's utilization.
+
+        Beside the trainer's arguments, it may be told the `global_batch_size`.
+        """
 
     # In a job.
 
@@ -85,8 +89,12 @@ class Objective(ObjectiveSpec, ABC):
         """
 
     @abstractmethod
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        """Of what the trainer's `compute_loss` is given."""
+
     def tokens_in(self, batch: Mapping[str, Any]) -> int:
-        """Of what the trainer's `compute_loss` is given, without the padding."""
+        """As the data set counts them."""
+        return int(self.sequences_in(batch).tokens)
 
     def measure(self, rows: Sequence[Sequence[Likelihood]]) -> Metrics:
         """Its `held_out_metrics`, from the likelihoods of each held-out row's sequences."""

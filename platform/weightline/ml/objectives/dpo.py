@@ -29,6 +29,7 @@ from weightline.ml.data.chat.row_format import (
 from weightline.ml.data.chat.settings import Purpose
 from weightline.ml.evaluate.metrics import mean_of
 from weightline.ml.objectives.base import Objective, Plots, Result, with_validation
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import LearningRates
@@ -123,6 +124,9 @@ class Dpo(Objective):
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         return Cost(is_padded=True, sequences_per_row=2, has_reference=True)
+
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        return Sequences.masked(batch["attention_mask"], batch["completion_mask"])
 
     def tokens_in(self, batch: Mapping[str, Any]) -> int:
         """A pair's prompt is there twice, but counts once."""

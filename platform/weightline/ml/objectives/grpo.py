@@ -43,6 +43,7 @@ from weightline.ml.rewards.spec import (
     reward_variables,
 )
 from weightline.ml.train import vllm
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.generations import (
     DEFAULT_COMPLETION_LENGTH,
     DEFAULT_NUM_GENERATIONS,
@@ -197,10 +198,19 @@ class Grpo(Objective):
         return Additions(params, code, {"rewards": unkeyed}, vllm.vllm_arguments(recipe))
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
-        return Cost(is_padded=True, has_reference=bool(arguments.get("beta")), generates=True)
+        """If completions outlast a step, the model that wrote them scores them first."""
+        batch = arguments.get("global_batch_size") or arguments.get("generation_batch_size") or 1
+        return Cost(
+            is_padded=True,
+            has_reference=bool(arguments.get("beta")),
+            further_passes=int(Generation.of(arguments, batch).steps > 1),
+            generates=True,
+            uses=arguments.get("num_iterations") or 1,
+        )
 
-    def tokens_in(self, batch: Mapping[str, Any]) -> int:
-        return int(batch["prompt_mask"].sum() + batch["completion_mask"].sum())
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        written = batch["completion_mask"].sum(-1)
+        return Sequences.of((batch["prompt_mask"].sum(-1) + written).tolist(), int(written.sum()))
 
     def make_trainer(self, setup: Setup) -> Any:
         from trl import GRPOConfig

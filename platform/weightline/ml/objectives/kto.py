@@ -24,6 +24,7 @@ from weightline.ml.data.chat.row_format import (
 from weightline.ml.data.chat.settings import Purpose
 from weightline.ml.evaluate.metrics import STDERR
 from weightline.ml.objectives.base import Objective, Plots, Result, with_validation
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import LearningRates
@@ -142,8 +143,8 @@ class Kto(Objective):
         further = 2 if _loss_of(arguments) == _WITH_KL else 0
         return Cost(is_padded=True, has_reference=True, further_passes=further)
 
-    def tokens_in(self, batch: Mapping[str, Any]) -> int:
-        return int(batch["attention_mask"].sum())
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        return Sequences.masked(batch["attention_mask"], batch["completion_mask"])
 
     def make_trainer(self, setup: Setup) -> Any:
         from trl import KTOConfig

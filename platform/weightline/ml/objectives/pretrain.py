@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weightline.ml.objectives.base import Objective
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.architectures import can_slice
 from weightline.ml.train.workload import Cost
@@ -24,8 +25,8 @@ class Pretrain(Objective):
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         return Cost()
 
-    def tokens_in(self, batch: Mapping[str, Any]) -> int:
-        return batch["input_ids"].numel()
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        return Sequences.alike(batch["input_ids"].numel(), batch["input_ids"].shape[-1])
 
     def make_trainer(self, setup: Setup) -> Any:
         from transformers import Trainer, TrainingArguments

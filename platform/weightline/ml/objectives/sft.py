@@ -18,6 +18,7 @@ from weightline.ml.data.chat.row_format import (
 )
 from weightline.ml.data.chat.settings import Purpose
 from weightline.ml.objectives.base import Objective
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import LearningRates
@@ -157,8 +158,13 @@ class Sft(Objective):
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         return Cost(is_padded=True)
 
-    def tokens_in(self, batch: Mapping[str, Any]) -> int:
-        return batch["token_count"]
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        scored = batch["labels"] >= 0
+        if "position_ids" not in batch:
+            return Sequences.masked(batch["attention_mask"], scored)
+        # The odd numbers below 2n add up to n². Padding has the position 0, and so adds 1 each.
+        tokens = batch["token_count"]
+        return Sequences(tokens, 2 * int(batch["position_ids"].sum()) + tokens, int(scored.sum()))
 
     def make_trainer(self, setup: Setup) -> Any:
         from weightline.ml.objectives.sft_trainer import make_trainer

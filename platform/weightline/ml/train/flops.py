@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from weightline.ml.train.workload import Workload
 
@@ -21,6 +21,11 @@ class Sequences:
     def of(cls, lengths: Iterable[int], scored: int) -> Self:
         lengths = list(lengths)
         return cls(sum(lengths), sum(length**2 for length in lengths), scored)
+
+    @classmethod
+    def masked(cls, present: Any, scored: Any) -> Self:
+        """From two masks of a padded batch."""
+        return cls.of(present.sum(-1).tolist(), int(scored.sum()))
 
     @classmethod
     def alike(cls, tokens: float, length: float) -> Self:
@@ -58,7 +63,12 @@ def _head(work: Workload, sequences: Sequences) -> float:
 
 def _adapter(work: Workload) -> float:
     """The parameters of it that each token is multiplied with."""
-    return work.adapter_of_linears + work.adapter_of_experts * work.dimensions.active_share
+    dimensions, rank = work.dimensions, work.lora["r"] if work.lora else 0
+    of_linears = sum(
+        rank * (each.inputs + each.outputs) * each.count * dimensions.share_of_tokens(each)
+        for each in work.adapted
+    )
+    return of_linears + work.adapter_of_experts * dimensions.active_share
 
 
 def _backward(work: Workload, sequences: Sequences, forward: float) -> float:

@@ -78,7 +78,7 @@ def train(
         "tokens": int(totals["tokens"]),
         "train_loss": totals["train_loss"],
         "tokens_per_second": round(totals["tokens"] / totals["step_seconds"], 1),
-        **metrics.utilization.of(totals["tokens"], params.max_steps, totals["step_seconds"]),
+        **metrics.overall_utilization(),
         "resumed_from_step": resumed.step if resumed else 0,
         **{name: totals[name] for name in objective.results if name in totals},
         **bandwidth,

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from weightline.job.build_context import BuildContext
 from weightline.ml.models.dimensions import Dimensions
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import Cost
 from weightline.recipe.compute import is_fsdp
@@ -26,6 +27,8 @@ class Trainable(Protocol):
     def cost(self, arguments: Mapping[str, Any]) -> Cost: ...
 
     def make_trainer(self, setup: "Setup") -> Any: ...
+
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences: ...
 
     def tokens_in(self, batch: Mapping[str, Any]) -> int: ...
 

@@ -18,7 +18,6 @@ from weightline.ml.train import device, muon
 from weightline.ml.train.callbacks.metrics import Utilization
 from weightline.ml.train.settings import TrainingOptions, TrainingParams, trainer_settings
 from weightline.ml.train.speed_ups import compiling
-from weightline.ml.train.workload import Cost
 from weightline.stages import stage_named
 
 BY_DEPTH = {"data": {"files": "prose.txt"}, "tokenizer": {"vocab_size": 300}, "model": {"depth": 1}}
@@ -171,12 +170,10 @@ def test_a_gpu_gets_bf16_tf32_pinned_batches_and_its_utilization(shop, monkeypat
     params = TrainingParams(objective="pretrain", loading={}, arguments={}, **sizes)
 
     arguments = device.use_device(params, TrainingOptions(micro_batch_size=1), rank_info)
-    meter = Utilization(params, Cost(), dimensions_at_depth(20, 65_536), rank_info, in_16_bits=True)
+    meter = Utilization(rank_info, in_16_bits=True)
 
     assert arguments["bf16"] and arguments["tf32"] and arguments["dataloader_pin_memory"]
-    # nanochat counts 3,491,758,080 FLOPs for each token at depth 20.
-    expected = 3_491_758_080 * 524_288 / 0.5 / (8 * 989e12)
-    assert meter.of(524_288, 1, 0.5)["mfu"] == pytest.approx(expected)
+    assert meter.of(flops=989e12, seconds=0.5)["mfu"] == pytest.approx(2 / 8)
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,8 @@ class _Assembly:
                 self._counts.update({"tokens": tokens, f"{split}_tokens": tokens})
                 if split == "validation":
                     self._counts["validation_rows"] += 1
+                if split == "train" and (further := len(self._format.answers[1:])):
+                    self._counts["train_repeated_tokens"] += further * len(columns["prompt_ids"])
                 if kind := self._format.kind_of(columns):
                     self._counts[f"{split}_{kind}_rows"] += 1
                 self._work.report.advance()

@@ -10,17 +10,17 @@ from transformers import TrainerCallback
 
 from weightline.base.processes import collect_garbage_as_usual
 from weightline.job.build_context import RankInfo
-from weightline.ml.models.dimensions import Dimensions
-from weightline.ml.train.flops import flops_per_token
+from weightline.ml.train.flops import useful_flops
 from weightline.ml.train.rank_agreement import Peers
-from weightline.ml.train.settings import TrainingParams
 from weightline.ml.train.setup import Setup, dimensions_of_start
-from weightline.ml.train.workload import Cost, Workload
+from weightline.ml.train.workload import Workload
 from weightline.recipe.gpus import find_gpu
 from weightline.store.checkpoints import Checkpoint
 from weightline.store.manifest import Metrics
 
 _LOSSES_AVERAGED = 10
+# Ranks add up 64-bit integers, which the FLOPs of a large step would overflow.
+_FLOPS_PER_COUNT = 1000
 
 
 class TrainingMetrics(TrainerCallback):
@@ -29,17 +29,19 @@ class TrainingMetrics(TrainerCallback):
     ) -> None:
         params, work = setup.params, setup.work
         self._trainer, self._objective, self._report = trainer, setup.objective, work.report
-        self.totals: dict[str, float] = {"tokens": 0, "step_seconds": 0.0}
+        self.totals: dict[str, float] = {"tokens": 0, "flops": 0.0, "step_seconds": 0.0}
         """Over the steps that are kept, of all attempts. Each checkpoint carries them on."""
         self.totals |= resumed.metrics if resumed else {}
+        if resumed and "flops" not in resumed.metrics:  # An earlier release saved it.
+            self.totals["seconds_without_flops"] = self.totals["step_seconds"]
         in_16_bits = trainer.args.bf16 or trainer.args.fp16 or params.loading.dtype == "bfloat16"
-        dimensions = dimensions_of_start(work)
-        cost = setup.objective.cost(params.arguments)
-        self.utilization = Utilization(params, cost, dimensions, work.rank_info, in_16_bits)
-        self._last_logged = self.totals | {"step": resumed.step if resumed else 0}
+        self._utilization = Utilization(work.rank_info, in_16_bits)
+        self._workload = _workload(setup)
+        self._last_logged = dict(self.totals)
         self._charged_at = time.monotonic()
-        self._own_tokens = 0
+        self._own_tokens, self._own_flops = 0, 0.0
         self._tokens = peers.sum_each_step(lambda _: self._own_tokens)
+        self._flops = peers.sum_each_step(lambda _: math.ceil(self._own_flops / _FLOPS_PER_COUNT))
         self._watch_batches()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -49,8 +51,9 @@ class TrainingMetrics(TrainerCallback):
         self._charged_at = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._own_tokens = 0
+        self._own_tokens, self._own_flops = 0, 0.0
         self.totals["tokens"] += self._tokens.total
+        self.totals["flops"] += float(self._flops.total * _FLOPS_PER_COUNT)
         self.totals["step_seconds"] += self.charge("steps")
         self._report.progress(state.global_step, state.max_steps, "steps")
         if state.global_step == state.max_steps:
@@ -66,12 +69,12 @@ class TrainingMetrics(TrainerCallback):
             if not name.endswith(("epoch", "num_tokens", "_runtime", "_per_second"))
         }
         if "loss" in values:
-            now = self.totals | {"step": state.global_step}
-            tokens, steps, seconds = (
-                now[name] - self._last_logged[name] for name in ("tokens", "step", "step_seconds")
+            now = dict(self.totals)
+            tokens, flops, seconds = (
+                now[name] - self._last_logged[name] for name in ("tokens", "flops", "step_seconds")
             )
             values["tokens_per_second"] = tokens / seconds
-            values |= self.utilization.of(tokens, steps, seconds)
+            values |= self._utilization.of(flops, seconds)
             self._last_logged = now
         self._report.metrics(state.global_step, values)
         print(f"step {state.global_step}: " + ", ".join(f"{k} {v:.5g}" for k, v in values.items()))
@@ -81,6 +84,10 @@ class TrainingMetrics(TrainerCallback):
             count = min(_LOSSES_AVERAGED, max(1, len(losses) // 10))
             self.totals["train_loss"] = statistics.fmean(losses[-count:])
         self.totals |= getattr(self._trainer, "summary", dict)()
+
+    def overall_utilization(self) -> Metrics:
+        seconds = self.totals["step_seconds"] - self.totals.get("seconds_without_flops", 0)
+        return self._utilization.of(self.totals["flops"], seconds) if seconds else {}
 
     def charge(self, account: str) -> float:
         """Put the time since the last charge on one account."""
@@ -100,6 +107,8 @@ class TrainingMetrics(TrainerCallback):
         def counting(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if self._trainer.model.training:  # Only here does a batch have what the model wrote.
                 self._own_tokens += self._objective.tokens_in(inputs)
+                sequences = self._objective.sequences_in(inputs)
+                self._own_flops += useful_flops(self._workload, sequences)
             return compute_loss(model, inputs, *args, **kwargs)
 
         self._trainer.training_step, self._trainer.compute_loss = advancing, counting
@@ -108,33 +117,29 @@ class TrainingMetrics(TrainerCallback):
 class Utilization:
     """How much of a processor's arithmetic goes into the model."""
 
-    def __init__(
-        self,
-        params: TrainingParams,
-        cost: Cost,
-        dimensions: Dimensions,
-        rank_info: RankInfo,
-        in_16_bits: bool,
-    ) -> None:
-        self._params, self._cost, self._dimensions = params, cost, dimensions
+    def __init__(self, rank_info: RankInfo, in_16_bits: bool) -> None:
         self._processes = rank_info.world_size
         self._peak = _peak_tflops(in_16_bits) if rank_info.uses_gpus else None
 
-    def of(self, tokens: float, steps: float, seconds: float) -> Metrics:
-        """Recomputed activations and padding are no work of the model's, and don't count."""
-        params = self._params
-        sequences = steps * params.global_batch_size * self._cost.sequences_per_row
-        workload = Workload(
-            self._dimensions,
-            round(tokens / sequences),
-            params.global_batch_size,
-            cost=self._cost,
-            lora=params.lora,
-        )
-        tflops = (
-            flops_per_token(workload, workload.length) * tokens / seconds / self._processes / 1e12
-        )
+    def of(self, flops: float, seconds: float) -> Metrics:
+        """`flops` are those of all processes."""
+        tflops = flops / seconds / self._processes / 1e12
         return {"model_tflops": tflops} | ({"mfu": tflops / self._peak} if self._peak else {})
+
+
+def _workload(setup: Setup) -> Workload:
+    """As far as its useful FLOPs depend on it."""
+    params, given = setup.params, setup.arguments
+    batch = params.global_batch_size
+    return Workload(
+        dimensions_of_start(setup.work),
+        params.max_length,
+        batch,
+        cost=setup.objective.cost(params.arguments | {"global_batch_size": batch}),
+        lora=params.lora,
+        trains_token_rows=bool(params.token_rows),
+        vllm=given.get("vllm_mode") if given.get("use_vllm") else None,
+    )
 
 
 def _peak_tflops(in_16_bits: bool) -> float | None:
