@@ -26,6 +26,7 @@ from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup, Trainable, dimensions_of_start
 from weightline.ml.train.speed_ups.compiling import keep_from_trainer
 from weightline.ml.train.speed_ups.layers import speed_up_layers
+from weightline.ml.train.speed_ups.liger import has_liger
 from weightline.ml.train.strategies.launch import start_strategy, verify_strategy
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
@@ -72,6 +73,7 @@ def train(
     totals = metrics.totals
     work.out.details["step_seconds"] = totals["step_seconds"]
     work.out.details[MASTER_WEIGHTS_MARK] = True
+    work.out.details["liger_kernels"] = has_liger(trainer.model)
     work.out.details["ran_as"] = _ran_as(setup).model_dump()
     return {
         "steps": params.max_steps,

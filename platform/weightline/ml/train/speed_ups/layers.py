@@ -1,4 +1,4 @@
-"""Chooses how a trainer's layers run: compiled, or as they are."""
+"""Chooses how a trainer's layers run: compiled, with Liger's kernels, or as they are."""
 
 from typing import Any
 
@@ -6,8 +6,17 @@ from transformers import PreTrainedModel
 
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.compiling import compile_if_wanted
+from weightline.ml.train.speed_ups.liger import check_requested_liger, use_liger_by_default
 
 
 def speed_up_layers(trainer: Any, setup: Setup) -> None:
-    model = next(each for each in trainer.model.modules() if isinstance(each, PreTrainedModel))
-    setup.work.out.details["compiled"] = compile_if_wanted(model, setup)
+    """The compiler fuses all that Liger does, so a compiled model does not get it by default."""
+    wrapped = filter(None, (trainer.model, getattr(trainer, "ref_model", None)))
+    models = [
+        next(each for each in model.modules() if isinstance(each, PreTrainedModel))
+        for model in wrapped
+    ]
+    check_requested_liger(models[0], trainer.args)
+    is_compiled = setup.work.out.details["compiled"] = compile_if_wanted(models[0], setup)
+    if not is_compiled:
+        use_liger_by_default(models, trainer.args, setup)
