@@ -50,7 +50,7 @@ def train(
 
     divergence = DivergenceCheck(trainer, peers)
     metrics = TrainingMetrics(trainer, setup, peers, resumed)
-    schedule = SaveSchedule(trainer, setup, peers)
+    schedule = SaveSchedule(trainer, setup, peers, metrics)
     validation = Validation(trainer, setup, peers, metrics, schedule)
     handover = CheckpointHandover(trainer, setup, metrics, schedule)
     # After each step and each save they run in this order, and rely on it.

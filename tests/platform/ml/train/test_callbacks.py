@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from transformers import TrainerControl
 
 from weightline.job.build_context import RankInfo
@@ -28,7 +29,7 @@ class Training:
         work = SimpleNamespace(recovery=self._recovery, rank_info=RankInfo(), report=report)
         setup = SimpleNamespace(options=TrainingOptions(micro_batch_size=1, **options), work=work)
         peers, metrics = Peers(), mock.Mock(totals={})
-        schedule = SaveSchedule(self, setup, peers)
+        schedule = SaveSchedule(self, setup, peers, metrics)
         self._validation = Validation(self, setup, peers, metrics, schedule)
         for step in range(1, STEPS + 1):
             self.state.global_step, control = step, TrainerControl()
@@ -53,6 +54,29 @@ def test_scheduled_kept_pinned_and_last_steps_are_saved():
     training = Training(checkpoints={"every_steps": 4, "keep_every": 6}, pinned_steps=[1])
 
     assert training.saved == [1, 4, 6, 8, 10]
+
+
+@pytest.mark.parametrize(("pause", "peer_until", "first_save"), [(0, 0, 2), (60, 0, 6), (0, 7, 7)])
+def test_by_default_a_save_waits_for_its_cost_on_every_rank(
+    monkeypatch, pause, peer_until, first_save
+):
+    """A step takes ten minutes, and `pause` is what the resumed checkpoint says of its save."""
+    state, peers = SimpleNamespace(global_step=0, max_steps=STEPS), Peers()
+    clock = SimpleNamespace(monotonic=lambda: 600 * state.global_step)
+    monkeypatch.setattr("weightline.ml.train.callbacks.checkpoint.time", clock)
+    recovery = mock.Mock(stop_requested=False, uploads_are_behind=bool)
+    options, work = TrainingOptions(micro_batch_size=1), SimpleNamespace(recovery=recovery)
+    metrics = SimpleNamespace(totals={"last_save_seconds": pause})
+    schedule = SaveSchedule(None, SimpleNamespace(options=options, work=work), peers, metrics)
+
+    control = TrainerControl()
+    while not control.should_save:
+        state.global_step += 1
+        peers.on_step_end(None, state, control)
+        schedule._not_overdue.total += state.global_step < peer_until
+        schedule.on_step_end(None, state, control)
+
+    assert state.global_step == first_save
 
 
 def test_a_save_waits_for_a_step_that_can_be_resumed():

@@ -134,7 +134,7 @@ def _length(keys: Keys) -> None:
 
 
 def _checkpoints(keys: Keys) -> None:
-    timed = "Checkpoints are saved every 15 minutes; checkpoints.every_steps changes that."
+    timed = "Checkpoints are saved every 15 minutes or more; checkpoints.every_steps changes that."
     if keys.get("save_strategy", "steps") == "steps" and (steps := _steps(keys, "save_steps")):
         keys.map("save_steps", "checkpoints.every_steps", steps)
         keys.merge("save_strategy", "checkpoints.every_steps")

@@ -30,6 +30,7 @@ from weightline.recipe.compute import is_fsdp
 from weightline.store.cache import link_or_copy
 from weightline.store.checkpoints import Checkpoint, Save
 
+_PAUSE = "last_save_seconds"  # Among the totals, so that a resume knows it.
 _FLOAT32_ATTENTION = ("eager", "sdpa")
 _MODEL_FILES = (
     "config.json",
@@ -68,7 +69,8 @@ def fetch_checkpoint(work: BuildContext, peers: Peers, folder: Path) -> Checkpoi
 class SaveSchedule(TrainerCallback):
     """Tells the trainer when to save, and to stop once it has saved if the task is asked to."""
 
-    def __init__(self, trainer: Any, setup: Setup, peers: Peers) -> None:
+    def __init__(self, trainer: Any, setup: Setup, peers: Peers, metrics: TrainingMetrics) -> None:
+        self._totals = metrics.totals
         self._options, self._policy = setup.options, setup.options.checkpoints
         self._work, self._recovery, self._peers = setup.work, setup.work.recovery, peers
         self._resumable_every: int = getattr(trainer, "resumable_every", 1)
@@ -78,8 +80,9 @@ class SaveSchedule(TrainerCallback):
         self._stop = peers.sum_each_step(
             lambda step: self._is_resumable(step) and self.stop_requested
         )
-        self._overdue = peers.sum_each_step(
-            lambda step: self._is_resumable(step) and self._is_overdue()
+        # Each rank has its own pause, and the longest decides.
+        self._not_overdue = peers.sum_each_step(
+            lambda step: not (self._is_resumable(step) and self._is_overdue())
         )
         self._behind = peers.sum_each_step(
             lambda step: self._is_scheduled(step) and self._uploads_are_behind()
@@ -101,9 +104,10 @@ class SaveSchedule(TrainerCallback):
         is_last = step == state.max_steps
         is_pinned = any(each in self._options.pinned_steps for each in self._steps_covered(step))
         must_save = is_last or is_pinned or is_every(self._policy.keep_every, step)
-        is_due = bool(self._overdue.total) or self._is_scheduled(step)
+        is_overdue = not self._not_overdue.total
+        is_due = is_overdue or self._is_scheduled(step)
         is_behind = bool(self._behind.total)
-        if self._overdue.total and not is_behind:
+        if is_overdue and not is_behind:
             is_behind = self._peers.anyone(self._uploads_are_behind())
         if is_due and is_behind and not must_save:
             self._skip_save(step)
@@ -136,7 +140,8 @@ class SaveSchedule(TrainerCallback):
         return any(is_every(self._policy.every_steps, each) for each in self._steps_covered(step))
 
     def _is_overdue(self) -> bool:
-        return time.monotonic() - self._saved_at > self._policy.seconds_between_saves
+        seconds = self._policy.seconds_between_saves(self._totals.get(_PAUSE, 0.0))
+        return time.monotonic() - self._saved_at > seconds
 
     def _uploads_are_behind(self) -> bool:
         return bool(self._recovery and self._recovery.uploads_are_behind())
@@ -170,9 +175,11 @@ class CheckpointHandover(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, work = state.global_step, self._setup.work
         folder, is_last = Path(args.output_dir, f"checkpoint-{step}"), step == state.max_steps
+        totals, paused = self._metrics.totals, self._metrics.charge("saves")
         save = Save(
             step=step,
-            metrics=dict(self._metrics.totals),
+            # Under FSDP this pause has only begun, so the one before it says more.
+            metrics=totals | {_PAUSE: max(paused, totals.get(_PAUSE, 0.0))},
             strategy=self._setup.options.strategy,
             world_size=work.rank_info.world_size,
         )
@@ -184,7 +191,7 @@ class CheckpointHandover(TrainerCallback):
             if self._sharded:  # No step follows the last, so the model is all that it needs.
                 self._sharded.save_model(folder)
             self._hand_over(folder, save, self._probe() if is_last else None)
-        self._metrics.charge("saves")
+        totals[_PAUSE] = paused + self._metrics.charge("saves")
         self._schedule.restart_timer()
         work.report.advance()
         work.report.heartbeat()  # So that the time which this checkpoint keeps is on record.
