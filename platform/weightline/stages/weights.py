@@ -182,7 +182,7 @@ class Weights(Stage[TrainingParams]):
         options = TrainingOptions(
             **task.options,
             strategy=strategy.name,
-            deepspeed=strategy.deepspeed_config(),
+            deepspeed=strategy.deepspeed_config(on_gpu=task.layout.gpus_per_node > 0),
             micro_batch_size=strategy.micro_batch_size(batch, length, task.layout.world_size),
             auto=strategy.auto_bounds(task.layout),
             place=recipe.place("train"),

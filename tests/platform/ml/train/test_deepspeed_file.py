@@ -58,6 +58,20 @@ def test_neither_a_strategy_nor_a_file_of_auto_values_enters_the_key(lab):
     assert identity() == plain
 
 
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_on_gpus_zero_overlaps_its_reductions_and_pins_what_it_offloads(lab, gpus):
+    def zero(strategy):
+        lab.recipe(compute={"strategy": strategy, "gpus_per_node": gpus})
+        return task(lab).options["deepspeed"]["zero_optimization"]
+
+    use_file(lab, OFFLOADING)
+    offloading, own = zero("zero3-offload"), zero("ds.json")
+
+    assert zero("zero2").get("overlap_comm", False) == bool(gpus)
+    for part in ("offload_optimizer", "offload_param"):
+        assert (offloading[part]["pin_memory"], own[part]["pin_memory"]) == (bool(gpus), False)
+
+
 def test_a_files_optimizer_schedule_clipping_and_precision_enter_the_key(lab):
     keys, fingerprints = set(), set()
     literals = [

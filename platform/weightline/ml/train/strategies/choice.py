@@ -36,11 +36,11 @@ class Strategy:
         self.recipe = recipe.model_copy(update={"train": train})
         """With the literals of a user's file in its `train` section."""
 
-    def deepspeed_config(self) -> dict[str, Any] | None:
+    def deepspeed_config(self, on_gpu: bool = False) -> dict[str, Any] | None:
         """The trainer fills in each "auto" from its arguments."""
         if not self.name.startswith("zero"):
             return None
-        config = self._file.config() if self._file else _generated(self.name)
+        config = self._file.config() if self._file else _generated(self.name, on_gpu)
         for key in (*BATCH_KEYS, "gradient_clipping"):
             config.setdefault(key, AUTO)
         for precision in ("bf16", "fp16"):
@@ -145,14 +145,16 @@ def file_settings(recipe: Recipe) -> dict[str, Any]:
     return file.train_settings | file.keyed() if file else {}
 
 
-def _generated(name: str) -> dict[str, Any]:
+def _generated(name: str, on_gpu: bool) -> dict[str, Any]:
     stage = int(name.removeprefix("zero").removesuffix("-offload"))
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": AUTO}
+    if on_gpu:  # DeepSpeed does it unasked only under stage 3.
+        zero["overlap_comm"] = True
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": AUTO, "stage3_param_persistence_threshold": AUTO}
     if name.endswith("-offload"):
         for part in ("optimizer", "param"):
-            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": False}
+            zero[f"offload_{part}"] = {"device": "cpu", "pin_memory": on_gpu}
     return {"zero_optimization": zero}
 
 
