@@ -18,14 +18,15 @@ def weights_and_losses(lab):
 
 
 @pytest.mark.slow
-def test_fsdp_killed_in_a_save_on_two_ranks_goes_on_with_four(lab, faults, tmp_path):
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_a_kill_in_a_save_on_two_ranks_goes_on_with_four(lab, faults, tmp_path, strategy):
     train = {"max_steps": 8, "logging_steps": 1}
     calm = lab.copy_to(tmp_path / "calm")
     calm.recipe(train=train)
     calm.cli(*TRAIN)
     lab.env |= faults.env
     lab.recipe(
-        train=train, checkpoints={"every_steps": 3}, compute=TWO_RANKS | {"strategy": "fsdp"}
+        train=train, checkpoints={"every_steps": 3}, compute=TWO_RANKS | {"strategy": strategy}
     )
     held = faults.add("hold", 6, "save", rank=1)
     lab.start(*TRAIN)

@@ -47,6 +47,12 @@ def _writing_after_step_3():
 
 @contextlib.contextmanager
 def batches_and_late_writes():
+    with batches_of_each_step() as seen, _writing_after_step_3():
+        yield seen
+
+
+@contextlib.contextmanager
+def batches_of_each_step():
     """It yields each step's rows, as tokens without padding."""
     from transformers import Trainer
 
@@ -57,7 +63,7 @@ def batches_and_late_writes():
         seen[trainer.state.global_step + 1] += [row for each in batches for row in _rows(each)]
         return batches, count
 
-    with _around(Trainer, "get_batch_samples", get_batch_samples), _writing_after_step_3():
+    with _around(Trainer, "get_batch_samples", get_batch_samples):
         yield seen
 
 

@@ -21,7 +21,6 @@ from weightline.job.stage import (
 from weightline.ml.export import chat_defaults
 from weightline.ml.models.architecture import Architecture, check_model
 from weightline.ml.models.context_length import check_length, context_of
-from weightline.ml.models.files import MODEL_SHARDS
 from weightline.ml.models.pretrained import (
     Pretrained,
     locate,
@@ -29,6 +28,7 @@ from weightline.ml.models.pretrained import (
     pretrained_problems,
     pretrained_request,
 )
+from weightline.ml.models.sharded_files import sharded_weights
 from weightline.ml.models.tokenizer_files import sample_of_tokens
 from weightline.recipe.recipe import Recipe
 from weightline.stages.external.adapters import adapter_named
@@ -42,7 +42,7 @@ from weightline.stages.parent_checkpoint import saved_files
 from weightline.store.manifest import Input, Manifest, Metrics, StoredFile
 from weightline.store.store import Store
 
-# Of a checkpoint. The optimizer's state is several times as large, and is never fetched.
+# Of a checkpoint. The optimizer's state is several times as large, and is left where it can be.
 _MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
 
 
@@ -179,14 +179,13 @@ def _from_checkpoint(
     saved, obstacle = saved_files(recipe, weights, store)
     # An outside trainer's checkpoint keeps its folder.
     folder = adapter_named(weights.params.get("adapter")).path_of(Path(), params.step or 0)
-    renamed = (f.model_copy(update={"path": f.path.removeprefix(f"{folder}/")}) for f in saved)
-    files = [file.model_dump() for file in renamed if _is_of_the_model(file)]
+    renamed = [f.model_copy(update={"path": f.path.removeprefix(f"{folder}/")}) for f in saved]
+    shards = set(sharded_weights([file.path for file in renamed]))
+    files = [file.model_dump() for file in renamed if file.path in shards or _is_of_the_model(file)]
     return Request(params, options={"checkpoint": files} if files else {}, obstacle=obstacle)
 
 
 def _is_of_the_model(file: StoredFile) -> bool:
-    if file.path.startswith(f"{MODEL_SHARDS}/"):
-        return True
     return "/" not in file.path and any(fnmatch.fnmatch(file.path, each) for each in _MODEL_FILES)
 
 

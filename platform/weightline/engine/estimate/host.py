@@ -21,8 +21,8 @@ _WAITING_SAVES = 2
 
 
 def checkpoint_bytes(work: Workload) -> float:
-    # Below stage 3, ZeRO writes the weights a second time in a format of its own.
-    copies = 1 if work.zero_stage in (None, 3) else 2
+    # Stage 3 has the weights only in its optimizer. Under ZeRO, an adapter also has its own file.
+    copies = (work.zero_stage != 3) + (work.zero_stage is not None and bool(work.lora))
     return work.trained * (copies * work.trained_bytes + optimizer_bytes(work))
 
 
@@ -47,8 +47,8 @@ def checkpoint_bytes_on_a_node(work: Workload) -> float:
 def scratch_bytes(work: Workload, dataset_bytes: int, store_is_on_disk: bool) -> float:
     """On the first node, when the last save follows others that are still to be uploaded."""
     saved = checkpoint_bytes_on_a_node(work)
-    # Under FSDP the last save is the model alone.
-    written = _WAITING_SAVES * saved + (work.trained * 4 if work.is_fsdp else saved)
+    last = saved if work.strategy == "ddp" else work.trained * 4  # The others save only the model.
+    written = _WAITING_SAVES * saved + last
     if store_is_on_disk:  # Its files are read where they lie.
         return written
     model = work.dimensions.parameters * work.stored_bytes
@@ -66,6 +66,8 @@ def host_bytes(work: Workload) -> float:
     offloaded = work.offloads_optimizer * work.trained * (optimizer_bytes(work) + 4 + 2)
     frozen = _models(work) * work.dimensions.parameters * work.weight_bytes
     offloaded += work.offloads_weights * frozen
+    # Torch rounds pinned buffers, of gradients and of weights, up to a power of two.
+    offloaded += work.offloads_optimizer * work.trained * 4 + work.offloads_weights * frozen
     passing = max(_loading(work), _saving(work))
     return launchers + ranks * GPU_PROCESS_BYTES + offloaded / work.nodes + passing
 
@@ -93,9 +95,12 @@ def _loading(work: Workload) -> float:
 
 
 def _saving(work: Workload) -> float:
-    """Under FSDP, each rank's copy of its part stays while training goes on."""
+    """Under FSDP, each rank's copy of its part stays while training goes on.
+
+    Under ZeRO, each rank reads all of its part when it resumes.
+    """
     model = work.trained * 4
-    if not work.is_fsdp:
+    if work.strategy == "ddp":
         return model
     last = min(model, _FILE_BYTES + largest_part(work.dimensions))
     return max(checkpoint_bytes_on_a_node(work), last)

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
 from weightline.base.errors import InputError
-from weightline.job.build_context import Output
+from weightline.job.build_context import Artifact, Output
+from weightline.store.cache import link_or_copy
 from weightline.store.manifest import StoredFile
 
 Part = Literal["tokenizer", "model"]
@@ -114,11 +115,6 @@ class AdapterBase(NamedTuple):
     revision: str | None
 
 
-def is_sharded(checkpoint: Path) -> bool:
-    """Whether its weights must be joined before anything else can load them."""
-    return (checkpoint / MODEL_SHARDS).exists()
-
-
 def is_adapter(folder: Path) -> bool:
     """Beside a whole model's weights, an adapter is only a leftover."""
     weights = (folder / name for name in (WEIGHTS, WEIGHTS_INDEX))
@@ -158,6 +154,13 @@ def pass_on(
             out.link(file)
         else:
             link_into(out.folder, folder, [name])
+
+
+def link_code(model: Artifact, folder: Path) -> None:
+    """Under `trust_remote_code`, a model can't be loaded without the code that it came with."""
+    for name in fnmatch.filter(model.files, "*.py"):
+        if not (folder / name).exists():
+            link_or_copy(model.fetch(name), folder / name)
 
 
 def link_into(target: Path, folder: Path, names: Iterable[str]) -> None:

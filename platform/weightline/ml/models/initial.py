@@ -21,7 +21,6 @@ from weightline.ml.models.files import (
     SHARD_SIZE,
     TEMPLATE_FILE,
     WEIGHTS_INDEX,
-    is_sharded,
     link_into,
     needed_files,
     pass_on,
@@ -32,6 +31,7 @@ from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained
 from weightline.ml.models.probe import PROBE_FILE, record_probe
 from weightline.ml.models.saved_step import join_shards
+from weightline.ml.models.sharded_files import sharded_weights
 from weightline.ml.models.stored_tensor import Scratch, read_rows
 from weightline.ml.models.tensor_file import write_file
 from weightline.ml.models.tokenizer_files import check_tokens, load_tokenizer, sample_of_tokens
@@ -71,10 +71,11 @@ def copy_existing(source: Pretrained, work: BuildContext) -> Any:
     given = work.inputs.get("parent") or work.inputs.get(ROLE)
     if given and (saved := work.options.get("checkpoint")):
         given = given.beside([StoredFile.model_validate(file) for file in saved])
-    folder = given.folder() if given else fetch_pretrained(source, work, "model")
     stored = given.files if given else {}
-    if work.options.get("checkpoint") and is_sharded(folder):
-        folder, stored = join_shards(folder, source.trust_remote_code, work), {}
+    if given and work.options.get("checkpoint") and sharded_weights(stored):
+        folder, stored = join_shards(given, source.trust_remote_code, work), {}
+    else:
+        folder = given.folder() if given else fetch_pretrained(source, work, "model")
     model = _load(folder, source, work)
     own_tokens = _own_tokens(source, folder, work)
     check_tokens(own_tokens, work.inputs["tokenizer"].folder())

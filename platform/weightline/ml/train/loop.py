@@ -28,6 +28,8 @@ from weightline.ml.train.speed_ups.compiling import keep_from_trainer
 from weightline.ml.train.speed_ups.layers import speed_up_layers
 from weightline.ml.train.speed_ups.liger import has_liger
 from weightline.ml.train.strategies.launch import start_strategy, verify_strategy
+from weightline.ml.train.strategies.zero_resharding import reshard_when_loading
+from weightline.ml.train.strategies.zero_saves import ZeroSaves
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
 from weightline.store.manifest import Metrics
@@ -57,6 +59,10 @@ def train(
     for callback in (peers, divergence, metrics, schedule, master_weights, validation, handover):
         trainer.add_callback(callback)
     trainer.add_callback(NewRandomState(resumed, work))
+    if options.deepspeed:
+        trainer.add_callback(ZeroSaves(trainer, bool(params.lora), work))
+        if resumed:
+            reshard_when_loading(resumed, work)
     trainer.remove_callback(PrinterCallback)
 
     if not resumed or resumed.step != params.max_steps:

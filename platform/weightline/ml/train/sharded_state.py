@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from weightline.base.errors import StageFailed
 from weightline.job.build_context import BuildContext
-from weightline.ml.models.files import MODEL_SHARDS
+from weightline.ml.models.files import MODEL_SHARDS, link_code
 from weightline.ml.models.loading import some_of
 from weightline.ml.models.probe import PROBE_FILE
 from weightline.ml.models.shards import Shards, copy_own_shards, is_shard
@@ -23,7 +23,6 @@ from weightline.ml.models.writing import tensors_to_save, write_config, write_mo
 from weightline.ml.train.rank_agreement import new_cpu_group
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.trainer_internals import take_over_state_files
-from weightline.store.cache import link_or_copy
 from weightline.store.checkpoints import Checkpoint
 
 _OPTIMIZER_SHARDS = "shards/optimizer"
@@ -60,7 +59,7 @@ class ShardedState:
                 self._model.active_peft_config.save_pretrained(folder)
             else:
                 write_config(self._model, self._model.dtype, folder)
-                self._add_code(folder)
+                link_code(self._work.inputs["init_checkpoint"], folder)
 
         def write() -> None:
             for part in parts:
@@ -98,7 +97,7 @@ class ShardedState:
         else:
             write_model(self._model, gathered, folder if is_first else None)
             if is_first:
-                self._add_code(folder)
+                link_code(self._work.inputs["init_checkpoint"], folder)
 
     @property
     def _model(self) -> Any:
@@ -128,13 +127,6 @@ class ShardedState:
                     )
                 values[f"{name}/{key}"] = value
         return values
-
-    def _add_code(self, folder: Path) -> None:
-        """Under `trust_remote_code`, the model can't be loaded without it."""
-        start = self._work.inputs["init_checkpoint"]
-        for name in start.files:
-            if name.endswith(".py") and not (folder / name).exists():
-                link_or_copy(start.fetch(name), folder / name)
 
     def _load(self, folder: Path) -> None:
         # An optimizer makes its state in its first step, which this takes with a rate of zero.

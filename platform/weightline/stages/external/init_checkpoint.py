@@ -8,8 +8,9 @@ from weightline.base.errors import StageFailed
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import PlanContext, Request, Role, StageRef, Wanted
 from weightline.ml.data.sources.local import sweep
-from weightline.ml.models.files import is_sharded, pass_on
+from weightline.ml.models.files import pass_on
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained, locate
+from weightline.ml.models.sharded_files import sharded_weights
 from weightline.recipe.recipe import Recipe
 from weightline.stages.external import stage_selection
 from weightline.stages.external.adapters import adapter_named
@@ -80,14 +81,14 @@ class CommandInit(OneShot):
         start = work.inputs.get("parent") or work.inputs.get(ROLE)
         if start and params.step:
             start = start.beside(list(map(StoredFile.model_validate, work.options["checkpoint"])))
-        if start:
+        if start and params.step and sharded_weights(start.files):
+            from weightline.ml.models.saved_step import join_shards
+
+            given = join_shards(start, False, work)
+        elif start:
             given = start.folder()
         elif params.pretrained:
             given = fetch_pretrained(params.pretrained, work, "model")
-        if params.step and given and is_sharded(given):
-            from weightline.ml.models.saved_step import join_shards
-
-            given = join_shards(given, False, work)
         if params.step:
             adapter.restore(Run({"output": str(given)}), params.step)
         if params.command:

@@ -117,10 +117,7 @@ def test_a_file_travels_in_the_task_however_it_was_saved(lab, saved):
     made = task(lab)
 
     assert made.options["strategy"] == "zero3-offload"
-    assert made.options["deepspeed"]["zero_optimization"] == {
-        **OFFLOADING["zero_optimization"],
-        "stage3_gather_16bit_weights_on_model_save": True,
-    }
+    assert made.options["deepspeed"]["zero_optimization"] == OFFLOADING["zero_optimization"]
     assert made.params["arguments"].items() >= {"bf16": True, "max_grad_norm": 1.0}.items()
 
 

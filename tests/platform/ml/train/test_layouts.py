@@ -11,25 +11,25 @@ from weightline.engine.resolver import Resolver
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
 from weightline.job.task import Layout, attempts
+from weightline.ml.models.sharded_files import needed_to_resume
 from weightline.ml.objectives import pretrain
 from weightline.ml.train import loop
 from weightline.ml.train.settings import TrainingOptions
 from weightline.ml.train.strategies import launch
-from weightline.ml.train.strategies.choice import needed_to_resume
 from weightline.stages import stage_named
 from weightline.store.checkpoints import Checkpoints, Save
-from weightline.store.manifest import StoredFile
 
 WEIGHTS = StageRef("tiny", "weights")
 
 
-def interrupted(lab, saved, wanted, step=10):
+def interrupted(lab, saved, wanted, step=10, file="model.safetensors", **train):
     """A training with a checkpoint from one layout, and its task for another."""
     compute = {"strategy": wanted[0], "processes_per_node": wanted[1], "gpus_per_node": 0}
-    lab.recipe(train={"max_steps": 30}, compute=compute)
+    lab.recipe(train={"max_steps": 30, **train}, compute=compute)
     resolver = Resolver(lab.project)
     task = decide_by_key(resolver, resolver.resolve(WEIGHTS)).task()
-    folder = lab.write("saved/model.safetensors", "weights").parent
+    folder = lab.write("saved/latest", "").parent
+    lab.write(f"saved/{file}", "weights")
     save = Save(step=step, strategy=saved[0], world_size=saved[1])
     Checkpoints(resolver.store, task.key, 1).upload(folder, save, attempt=1, node=0, nodes=1)
     return task
@@ -38,7 +38,7 @@ def interrupted(lab, saved, wanted, step=10):
 @pytest.mark.parametrize(
     ("saved", "wanted"),
     [
-        (("zero3", 2), ("zero3", 4)),
+        (("zero3", 2), ("zero2", 4)),
         (("fsdp", 2), ("ddp", 2)),
         (("ddp", 2), ("zero2", 2)),
         (("zero3", 2), ("ddp", 2)),
@@ -59,6 +59,7 @@ def test_a_checkpoint_of_another_layout_is_refused_before_any_job(lab, saved, wa
     ("saved", "wanted", "step"),
     [
         (("zero3", 2), ("zero3", 2), 10),
+        (("zero3", 2), ("zero3", 4), 10),
         (("ddp", 1), ("ddp", 4), 10),
         (("fsdp", 2), ("fsdp", 4), 10),
         (("hsdp", 4), ("fsdp", 1), 10),
@@ -71,6 +72,16 @@ def test_a_checkpoint_that_can_be_loaded_is_not_refused(lab, saved, wanted, step
     assert stage_named("weights").check_resume(task, lab.project.store) is None
 
 
+@pytest.mark.parametrize(
+    "why", [{"optim": "adamw_8bit"}, {"file": "global_step10/offloaded_tensors/rank00/0.swp"}]
+)
+def test_zero_state_that_cannot_be_cut_anew_is_refused_before_any_job(lab, why):
+    task = interrupted(lab, ("zero3", 2), ("zero3", 4), **why)
+
+    with pytest.raises(InputError, match="zero3 on 4 processes cannot resume"):
+        stage_named("weights").check_resume(task, lab.project.store)
+
+
 def test_an_optimizer_that_cannot_update_shards_is_refused_before_any_job(lab):
     lab.recipe(train={"optim": "adamw_8bit"}, compute={"strategy": "fsdp", "gpus_per_node": 0})
 
@@ -81,11 +92,13 @@ def test_an_optimizer_that_cannot_update_shards_is_refused_before_any_job(lab):
 def test_a_node_fetches_no_other_nodes_optimizer_shards():
     own = ["latest", "global_step5/zero_pp_rank_1_mp_rank_00_optim_states.pt", "rng_state_1.pth"]
     others = [
+        "model.safetensors",
+        "global_step5/zero_pp_rank_2_mp_rank_00_model_states.pt",
         "global_step5/zero_pp_rank_11_mp_rank_00_optim_states.pt",
         "global_step5/bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt",
     ]
 
-    needed = [p for p in own + others if needed_to_resume(StoredFile(path=p, size=1), range(2))]
+    needed = [p for p in own + others if needed_to_resume(p, range(2))]
 
     assert needed == own
 

@@ -1,4 +1,4 @@
-"""Checkpoints under FSDP, on real ranks whose nodes share nothing but the store."""
+"""Checkpoints under FSDP and ZeRO, on real ranks whose nodes share nothing but the store."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from support.stages import TINY_LLAMA, Workshop, prose
 from support.tuning import ANSWERS, LABELLED, PAIRS
 from support.watching_saves import (
     batches_and_late_writes,
+    batches_of_each_step,
     diverging_during_a_write,
     full_disk_on_rank_1,
     peaks_of_memory,
@@ -128,6 +129,43 @@ def test_a_resume_is_exact_on_the_same_layout_and_sees_the_same_batches_on_anoth
         assert not list(folder.glob("*.safetensors"))
 
 
+@pytest.mark.parametrize(
+    ("strategy", "changes", "close"),
+    [
+        ("zero2", {}, 3e-4),
+        ("zero3", {"model": {"dtype": "bfloat16"}, "train": {"lora": {"r": 2}}}, 2e-3),
+    ],
+    ids=["zero2", "zero3, an adapter in bf16"],
+)
+def test_zero_saves_only_shards_and_resumes_on_any_layout(shop, strategy, changes, close):
+    def train(*layout):
+        return train_gang(shop, recipe_on(shop, strategy, *layout, changes), batches_of_each_step)
+
+    whole = train(2, 1)
+    assert whole.result
+    saved, last = whole.checkpoints.complete()
+    whole.forget_after(2)
+    same = train(2, 1)
+    same.forget_after(2)
+    other = train(1, 1)
+
+    assert [each.result.metrics["resumed_from_step"] for each in (same, other)] == [2, 2]
+    assert_equal(same.tensors, whole.tensors)
+    assert_equal(other.tensors, whole.tensors, atol=close)
+    assert [batches(other, step) for step in (3, 4)] == [batches(whole, step) for step in (3, 4)]
+    for node, rank in enumerate(same.ranks):
+        (shard,) = (path for path in rank.fetched if path.endswith("optim_states.pt"))
+        assert f"rank_{node}_" in shard
+    assert "model.safetensors" not in {file.path for file in saved.files}
+    assert not any(file.path.endswith(".pt") for file in last.files)
+    if "train" in changes:
+        stored = shop.artifact(saved.files)
+        for path in (path for path in stored.files if path.endswith("model_states.pt")):
+            state = torch.load(stored.fetch(path), weights_only=False)
+            assert all("lora_" in name for name in state["module"])
+            assert not state["frozen_param_fragments"]
+
+
 def test_no_rank_holds_the_whole_model_when_it_saves_resumes_or_writes_the_weights(shop):
     config = {"num_hidden_layers": 12, "hidden_size": 128, "intermediate_size": 512}
     changes = {"model": {"config": config}, "train": {"max_steps": 3, "max_length": 8}}
@@ -185,7 +223,8 @@ def test_a_full_disk_in_the_background_ends_the_training_and_leaves_no_checkpoin
     assert trained.checkpoints.complete() == []
 
 
-def test_a_checkpoint_of_release_0_1_0_resumes(shop):
+@pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
+def test_a_checkpoint_of_release_0_1_0_resumes(shop, strategy):
     """That release made it from this recipe, on two processes. Unread files are left out.
 
     Of three processes, the last has no rows of most tensors.
@@ -197,11 +236,12 @@ def test_a_checkpoint_of_release_0_1_0_resumes(shop):
         "train": {"max_length": 8, "global_batch_size": 12, "max_steps": 6},
         "checkpoints": {"every_steps": 3},
     }
-    recipe = recipe_on(shop, "fsdp", 1, 3, changes)
+    recipe = recipe_on(shop, strategy, 1, 3, changes)
     whole = train_gang(shop, recipe)
     whole.forget_after(0)
-    save = Save(step=3, strategy="fsdp", world_size=2)
-    whole.checkpoints.upload(ROOT / "tests/frozen/checkpoints/0.1.0-fsdp", save, 1, node=0, nodes=1)
+    save = Save(step=3, strategy=strategy, world_size=2)
+    frozen = ROOT / f"tests/frozen/checkpoints/0.1.0-{strategy}"
+    whole.checkpoints.upload(frozen, save, 1, node=0, nodes=1)
 
     resumed = train_gang(shop, recipe)
 
@@ -209,8 +249,12 @@ def test_a_checkpoint_of_release_0_1_0_resumes(shop):
     assert_equal(resumed.tensors, whole.tensors, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["Qwen3 MoE", "Qwen3"], ids=["experts", "tied"])
-def test_a_recipe_starts_from_the_model_of_a_saved_step(shop, family):
+@pytest.mark.parametrize(
+    ("strategy", "family"),
+    [("fsdp", "Qwen3 MoE"), ("fsdp", "Qwen3"), ("zero3", "Qwen3")],
+    ids=["experts", "tied", "zero3"],
+)
+def test_a_recipe_starts_from_the_model_of_a_saved_step(shop, strategy, family):
     save_family(family, shop.root / "given", torch.float32)
     changes = {"model": {"from": "./given"}}
     base = {key: BASE[key] for key in ("data", "train", "checkpoints")}
@@ -219,7 +263,7 @@ def test_a_recipe_starts_from_the_model_of_a_saved_step(shop, family):
 
     def start_from(source, steps):
         changes = merged(steady, {"train": {"max_steps": steps}})
-        train_gang(shop, recipe_on(shop, "fsdp", 1, 2, changes, base)).publish()
+        train_gang(shop, recipe_on(shop, strategy, 1, 2, changes, base)).publish()
         child = shop.recipe("child", **base, model={"from": source})
         return shop.build(child, "init_checkpoint").folder()
 

@@ -88,14 +88,12 @@ def test_each_strategy_shards_and_trains_like_ddp(lab, ddp, with_op_cache, strat
     trained = train(lab, compute=compute, last="hf_export" if shards_weights else "weights")
 
     assert_trains_like(trained, ddp)
-    shapes = {name: tensor.shape for name, tensor in ddp.tensors.items()}
-    whole = sum(shape.numel() for shape in shapes.values())
+    whole = sum(tensor.numel() for tensor in ddp.tensors.values())
     held = trained.manifest.details["parameters_on_rank_0"]
     assert held / whole == pytest.approx(0.5 if shards_weights else 1, abs=0.01)
     halfway = {file.path: file for file in checkpoints(lab)[0].files}
     if strategy != "fsdp":
-        saved = load_file(trained.path(halfway["model.safetensors"]))
-        assert {name: tensor.shape for name, tensor in saved.items()} == shapes
+        assert "model.safetensors" not in halfway
         assert sum(name.endswith("optim_states.pt") for name in halfway) == 2
         assert trained.config["zero_optimization"]["stage"] == int(strategy[4])
         assert trained.config["gradient_accumulation_steps"] == 4
@@ -158,8 +156,8 @@ def test_two_nodes_killed_in_the_second_epoch_end_with_the_same_weights(lab, tmp
     step = checkpoints(lab)[-1].step
     assert second_epoch <= step < second_epoch + 60
 
-    refused = lab.cli("run", "tiny", "--set", "compute.nodes=4", code=2).stderr
-    assert f"{strategy} on 2 processes, which {strategy} on 4" in " ".join(refused.split())
+    refused = lab.cli("run", "tiny", "--set", "compute.strategy=ddp", code=2).stderr
+    assert f"{strategy} on 2 processes, which ddp on 2" in " ".join(refused.split())
     assert lab.attempt().number == 1
 
     lab.cli("run", "tiny", "--until", "hf_export")

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 
 from weightline.base.errors import DamagedFile
 from weightline.job.build_context import BuildContext
-from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
+from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE, link_code
 from weightline.ml.models.probe import PROBE_FILE, record_probe
 from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.library_internals import attention_of, remove_autocast
@@ -25,7 +25,7 @@ from weightline.ml.train.random_state import without_unused_random_states
 from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.sharded_state import ShardedState, fetch_own_shards
-from weightline.ml.train.strategies.choice import needed_to_resume, stand_in_for_other_shards
+from weightline.ml.train.strategies.zero_resharding import fetch_zero_shards
 from weightline.recipe.compute import is_fsdp
 from weightline.store.cache import link_or_copy
 from weightline.store.checkpoints import Checkpoint, Save
@@ -54,9 +54,10 @@ def fetch_checkpoint(work: BuildContext, peers: Peers, folder: Path) -> Checkpoi
                 own = without_unused_random_states(checkpoint, ranks, rank_info.world_size)
                 if is_fsdp(own.strategy):
                     fetch_own_shards(own, folder, ranks, work)
+                elif own.strategy.startswith("zero"):
+                    fetch_zero_shards(own, folder, ranks, work)
                 else:
-                    recovery.fetch(own, folder, lambda file: needed_to_resume(file, ranks))
-                    stand_in_for_other_shards(own, folder, ranks)
+                    recovery.fetch(own, folder, lambda _: True)
         except DamagedFile as error:
             work.report.warn(f"Skipping the checkpoint of step {checkpoint.step}: {error}")
             recovery.discard(checkpoint)
@@ -228,10 +229,8 @@ def keep_model(checkpoint: Path, work: BuildContext) -> None:
     for path in checkpoint.iterdir():
         if any(fnmatch.fnmatch(path.name, pattern) for pattern in _MODEL_FILES):
             link_or_copy(path, work.out.folder / path.name)
-    start, dataset = work.inputs["init_checkpoint"], work.inputs["dataset"]
-    # Under `trust_remote_code`, the model can't be loaded without the code that it came with.
-    for name in fnmatch.filter(start.files, "*.py"):
-        link_or_copy(start.fetch(name), work.out.folder / name)
+    link_code(work.inputs["init_checkpoint"], work.out.folder)
+    dataset = work.inputs["dataset"]
     for name in dataset.files.keys() & {CHAT_FILE, TEMPLATE_FILE}:
         link_or_copy(dataset.fetch(name), work.out.folder / name)
     work.out.outside_digest.add(PROBE_FILE)

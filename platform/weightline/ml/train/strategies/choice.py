@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from weightline.base.errors import InputError, raise_together
@@ -13,12 +12,11 @@ from weightline.ml.train.workload import recomputes
 from weightline.recipe.compute import AUTO_STRATEGY, is_fsdp
 from weightline.recipe.recipe import Recipe
 from weightline.store.checkpoints import Checkpoint, Checkpoints
-from weightline.store.manifest import StoredFile
 from weightline.store.store import Store
 
-_OPTIMIZER_SHARD = re.compile(r"global_step\d+/(?:bf16_)?zero_pp_rank_(\d+)_\w+_optim_states\.pt")
 _CHECKPOINTING = re.compile(r"(activation|gradient)_checkpointing(_kwargs)?")
 _BITSANDBYTES_OPTIMIZER = re.compile(r"^paged_|^lion_|bnb|(?<!torch)_8bit")
+_QUANTIZED_OPTIMIZER = re.compile(r"[48]bit")
 _GPU_OPTIMIZERS = ("lamb", "onebitadam", "onebitlamb", "zerooneadam")
 _GPU_FEATURES = ("zero_quantized_weights", "zero_quantized_gradients")
 
@@ -45,9 +43,7 @@ class Strategy:
             config.setdefault(key, AUTO)
         for precision in ("bf16", "fp16"):
             config.setdefault(precision, {}).setdefault("enabled", AUTO)
-        zero = config.setdefault("zero_optimization", {})
-        if zero.setdefault("stage", 0) == 3:  # Or checkpoints would hold no model.
-            zero["stage3_gather_16bit_weights_on_model_save"] = True
+        config.setdefault("zero_optimization", {}).setdefault("stage", 0)
         return config
 
     def auto_bounds(self, layout: Layout) -> AutoBounds | None:
@@ -162,7 +158,7 @@ def check_layout_can_resume(task: Task, store: Store) -> None:
     if not (complete := Checkpoints(store, task.key, task.generation).complete()):
         return
     saved, strategy, workers = complete[-1], task.options["strategy"], task.layout.world_size
-    fits = saved.strategy == strategy and (strategy == "ddp" or saved.world_size == workers)
+    fits = saved.strategy == strategy and (saved.world_size == workers or _can_be_cut(saved, task))
     fits |= is_fsdp(saved.strategy) and is_fsdp(strategy)  # Shards are cut anew as they load.
     if not fits and saved.step < task.params["max_steps"]:  # Of the last, only the model is read.
         before = _layout(saved.strategy, saved.world_size)
@@ -173,17 +169,13 @@ def check_layout_can_resume(task: Task, store: Store) -> None:
         )
 
 
-def needed_to_resume(file: StoredFile, ranks: range) -> bool:
-    """Whether a node with these ranks reads a checkpoint's file."""
-    shard = _OPTIMIZER_SHARD.fullmatch(file.path)
-    return shard is None or int(shard[1]) in ranks
-
-
-def stand_in_for_other_shards(checkpoint: Checkpoint, folder: Path, ranks: range) -> None:
-    """DeepSpeed wants every rank's shard to exist, though a rank opens only its own."""
-    for file in checkpoint.files:
-        if not needed_to_resume(file, ranks):
-            (folder / file.path).touch()
+def _can_be_cut(saved: Checkpoint, task: Task) -> bool:
+    """For other processes. ZeRO's can't if the optimizer's state is quantized, or lay on NVMe."""
+    if saved.strategy in ("ddp", "zero0"):  # Every process has all of it.
+        return True
+    optimizer = task.params["arguments"].get("optim") or ""
+    is_quantized = bool(_QUANTIZED_OPTIMIZER.search(optimizer))
+    return not (is_quantized or any("/offloaded_tensors/" in file.path for file in saved.files))
 
 
 def _layout(strategy: str, workers: int) -> str:
