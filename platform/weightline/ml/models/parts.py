@@ -1,6 +1,7 @@
 """Which part of a model a module or tensor belongs to, by its path."""
 
 import re
+from collections.abc import Sequence
 
 TOWER = (
     r"([^\W\d]\w*\.)*(\w*_)?"
@@ -40,6 +41,11 @@ def in_experts(path: str) -> bool:
 def in_one_expert(path: str) -> bool:
     """Of a mixture whose experts are modules, and not fused."""
     return bool(_ONE_EXPERT.search(path))
+
+
+def sharded_axis(shape: Sequence[int], shards: int) -> int:
+    """Where FSDP cuts a tensor. It pads uneven rows: 8 experts on 64 ranks would become 64."""
+    return int(len(shape) == 3 and shape[0] % shards != 0 and shape[1] % shards == 0)
 
 
 def is_expert_stack(path: str, shape: tuple[int, ...]) -> bool:

@@ -17,6 +17,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
+from weightline.ml.models.parts import sharded_axis
+
 _UNSHARDED = "unsharded.pt"
 _SUFFIX = ".distcp"
 
@@ -99,16 +101,17 @@ class Shards:
         return found[name]
 
     def files_with(self, parts: range, count: int) -> set[str]:
-        """Those that hold these of the `count` parts into which FSDP cuts every tensor's rows."""
+        """Those that hold these of the `count` parts into which FSDP cuts every tensor."""
         places = {
             (index.fqn, index.offset): place.relative_path
             for index, place in self._metadata.storage_data.items()
         }
         files = set()
         for name, stored in self._tensors.items():
-            rows = math.ceil(stored.size[0] / count)
+            axis = sharded_axis(stored.size, count)
+            rows = math.ceil(stored.size[axis] / count)
             for chunk in stored.chunks:
-                start, end = chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]
+                start, end = chunk.offsets[axis], chunk.offsets[axis] + chunk.sizes[axis]
                 if max(start, parts.start * rows) < min(end, parts.stop * rows):
                     files.add(places[name, chunk.offsets])
         return files

@@ -43,7 +43,7 @@ def assert_holds_its_rows(model, whole, index, shards):
     expected = dict(whole.named_parameters())
     assert [name for name, _ in model.named_parameters()] == list(expected)
     for name, parameter in model.named_parameters():
-        chunks = expected[name].detach().chunk(shards)
+        chunks = expected[name].detach().chunk(shards, parameter.placements[-1].dim)
         rows = chunks[index] if index < len(chunks) else chunks[0][:0]
         dtype = torch.float32 if expected[name].requires_grad else rows.dtype
         torch.testing.assert_close(parameter.to_local(), rows.to(dtype), atol=0, rtol=0, msg=name)
@@ -52,19 +52,31 @@ def assert_holds_its_rows(model, whole, index, shards):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_rank_reads_its_own_rows_and_no_others(family, tmp_path, numbers_read):
-    """Three ranks divide few sizes evenly, and leave the last without one of four experts."""
+    """Five ranks divide no size evenly, and leave the last without one of four experts."""
     folder = save_family(family, tmp_path, shard_size="30KB")
-    loading, rank = Loading(dtype="bfloat16"), list(FAMILIES).index(family) % 3
+    loading, rank = Loading(dtype="bfloat16"), list(FAMILIES).index(family) % 5
 
     model = loading.load_without_reading(folder)
 
     assert all(isinstance(each, StoredTensor) for each in model.parameters() if each.ndim > 1)
     assert not numbers_read
-    with as_rank(rank, 3) as mesh:
+    with as_rank(rank, 5) as mesh:
         shard(model, mesh, torch.bfloat16)
-        assert_holds_its_rows(model, loading.load(folder), rank, 3)
+        assert_holds_its_rows(model, loading.load(folder), rank, 5)
         held = sum(each.to_local().numel() for each in model.parameters() if each.ndim > 1)
     assert sum(numbers_read) == held
+
+
+@pytest.mark.parametrize("family", ["Qwen3 MoE", "gpt-oss"])
+def test_fewer_experts_than_ranks_are_each_cut_so_that_none_is_padded(family, tmp_path):
+    folder, loading = save_family(family, tmp_path), Loading(dtype="bfloat16")
+    model = loading.load_without_reading(folder)
+
+    with as_rank(5, 8) as mesh:
+        shard(model, mesh, torch.bfloat16)
+        assert_holds_its_rows(model, loading.load(folder), 5, 8)
+        stacks = [each for each in model.parameters() if each.ndim == 3]
+        assert {each.numel() / each.to_local().numel() for each in stacks} == {8}
 
 
 @pytest.mark.parametrize(

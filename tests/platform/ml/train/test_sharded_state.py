@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import ROOT
-from support.families import save_family, tensors_in
+from support.families import FAMILIES, save_family, tensors_in
 from support.forks import forking
 from support.gangs import train_gang
 from support.lab import merged
@@ -164,6 +164,22 @@ def test_zero_saves_only_shards_and_resumes_on_any_layout(shop, strategy, change
             state = torch.load(stored.fetch(path), weights_only=False)
             assert all("lora_" in name for name in state["module"])
             assert not state["frozen_param_fragments"]
+
+
+def test_experts_that_were_saved_one_to_a_rank_resume_on_more_ranks_than_experts(shop):
+    """Its shared expert's gate has one row, so all ranks but the first hold none of that."""
+    changes = {"text_config": FAMILIES["Qwen3.5 MoE"][1]["text_config"] | {"num_experts": 2}}
+    save_family("Qwen3.5 MoE", shop.root / "start", **changes)
+    base = {name: BASE[name] for name in ("data", "train", "checkpoints")}
+    base["model"] = {"from": "./start", "dtype": "float32"}
+    short = {"train": {"max_steps": 3, "max_length": 8}}
+    first = train_gang(shop, recipe_on(shop, "fsdp", 2, 1, short, base))
+    first.forget_after(2)
+
+    second = train_gang(shop, recipe_on(shop, "fsdp", 4, 1, short, base))
+
+    assert second.result.metrics["resumed_from_step"] == 2
+    assert_equal(second.tensors, first.tensors, atol=3e-4)
 
 
 def test_no_rank_holds_the_whole_model_when_it_saves_resumes_or_writes_the_weights(shop):

@@ -21,7 +21,8 @@ def prepare_ddp(trainer: Any) -> None:
 def may_leave_parameters_unused(model: Any) -> bool:
     """Such as a tower's, which text never reaches, or those of an expert that gets no token."""
     trained = {path: each for path, each in model.named_parameters() if each.requires_grad}
-    if any(map(in_one_expert, trained)) or getattr(model.config, "layerdrop", 0):
+    drops_layers = getattr(model.config, "layerdrop", None)
+    if drops_layers or any(map(in_one_expert, trained)):
         return True
     waiting, reached = [_trial_pass(model, model.device).grad_fn], set()
     while waiting:

@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from weightline.ml.models.parts import in_one_expert
+from weightline.ml.models.parts import in_one_expert, sharded_axis
 from weightline.ml.models.stored_tensor import rows_of
 from weightline.ml.train.device import widen
 from weightline.ml.train.library_internals import layer_classes_of, settle_fsdp_dtypes
@@ -49,7 +50,13 @@ def shard(
     widen(model, autocasts=compute_dtype is not None)
     precision = MixedPrecisionPolicy(param_dtype=compute_dtype, reduce_dtype=torch.float32)
     for unit in [*_units(model), model]:
-        sharded = fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        sharded = fully_shard(
+            unit,
+            mesh=mesh,
+            mp_policy=precision,
+            reshard_after_forward=True,
+            shard_placement_fn=lambda each: Shard(sharded_axis(each.shape, mesh.shape[-1])),
+        )
         if unit is not model and any(in_one_expert(path) for path, _ in unit.named_parameters()):
             # An expert may get no token on one rank, and all ranks must reduce the same tensors.
             sharded.set_reduce_scatter_unused_params(True)
@@ -153,6 +160,11 @@ def _allocate(model: nn.Module, device: str) -> None:
 @torch.no_grad()
 def _fill(parameter: Any, source: torch.Tensor, mesh: DeviceMesh) -> None:
     """FSDP cuts rows as `torch.chunk` does, so the last ranks may get fewer, or none."""
-    own = parameter.to_local()
-    first = mesh.get_local_rank("shard") * math.ceil(len(source) / mesh.shape[-1])
-    own.copy_(rows_of(source, slice(first, first + len(own))))
+    own, axis = parameter.to_local(), parameter.placements[-1].dim
+    first = mesh.get_local_rank("shard") * math.ceil(source.shape[axis] / mesh.shape[-1])
+    rows = slice(first, first + own.shape[axis])
+    if axis == 0:
+        own.copy_(rows_of(source, rows))
+    else:
+        for index, expert in enumerate(own):
+            expert.copy_(rows_of(source, slice(index, index + 1))[0, rows])
