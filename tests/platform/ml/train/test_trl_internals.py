@@ -44,3 +44,7 @@ def test_the_generating_trainer_keeps_its_records_where_they_are_read():
     for key in ("prompt", "completion", "rewards", "advantages"):
         assert f'self._logs["{key}"]' in source
     assert 'self._metrics[mode]["reward"]' in source
+
+
+def test_the_generating_trainer_loads_its_reference_with_the_function_that_is_replaced():
+    assert "self.ref_model = create_model_from_path(" in inspect.getsource(GRPOTrainer.__init__)
