@@ -8,12 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from support.lab import merged
 from support.resuming import whole_and_resumed
 from support.stages import TINY_LLAMA, Workshop, prose
 from support.tuning import train_here
+from support.watching_steps import attend_in_16_bits
 from weightline.engine.estimate.memory import tensor_parts
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.models.probe import PROBE_FILE
@@ -144,14 +144,7 @@ def test_the_plan_counts_master_weights_and_their_moments(shop):
 
 
 def test_attention_that_refuses_float32_is_probed_under_autocast(shop, monkeypatch):
-    def attend(module, query, key, value, *others, **named):
-        # transformers casts for FlashAttention to autocast's type, or else to the weights' own.
-        autocasts = torch.is_autocast_enabled("cpu")
-        if not autocasts and query.dtype == torch.float32:
-            raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
-        return sdpa_attention_forward(module, query, key, value, *others, **named)
-
-    AttentionInterface.register("only_16_bits", attend)
+    AttentionInterface.register("only_16_bits", attend_in_16_bits)
     monkeypatch.setattr(validate_arguments, "_ATTENTIONS", ["only_16_bits"])
     changes = {"model": {"attn_implementation": "only_16_bits"}, "train": {"bf16": True}}
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from support.families import save_family
-from support.ranks import forked_ranks
+from support.forks import forking
+from support.gangs import train_gang
 from support.stages import Workshop, prose
 from support.tuning import ANSWERS, LABELLED, PAIRS
+from support.watching_steps import under_flash_attentions_check, weights_and_gradients
 from weightline.recipe.compute import is_fsdp
 
 pytestmark = pytest.mark.slow
@@ -16,6 +18,7 @@ def first_token(completion_ids, **_):
     return [ids[0] % 2 for ids in completion_ids]
 """
 ROWS = {"sft": ANSWERS, "dpo": PAIRS, "kto": LABELLED, "grpo": ANSWERS}
+CHANGES = {"Qwen3 MoE": {"num_experts": 3}, "Mistral 3": {"tie_word_embeddings": False}}
 
 
 @pytest.fixture(scope="module")
@@ -26,26 +29,32 @@ def train(tmp_path_factory):
     for objective, rows in ROWS.items():
         shop.write(f"{objective}.jsonl", "".join(rows[:40]))
 
-    with forked_ranks() as on_ranks:
+    with forking("support.gangs"):
 
         def train(strategy, family, objective, *, nodes=1, dtype="bfloat16", flash=False, **keys):
             if not (folder := shop.root / family.replace(" ", "")).exists():
-                save_family(family, folder)
+                save_family(family, folder, **CHANGES.get(family, {}))
             usual = {"max_steps": 2, "global_batch_size": 8, "max_length": 64, "logging_steps": 1}
             recipe = shop.recipe(
-                data={"files": f"{objective}.*", "validation": 0.1},
+                data={"files": f"{objective}.*", "validation": 0.05},
                 model={"from": f"./{folder.name}", "dtype": dtype},
                 train=usual | {"objective": objective, "lr_scheduler_type": "constant"} | keys,
                 compute={"strategy": strategy, "nodes": nodes}
                 | {"processes_per_node": 2, "micro_batch_size": 1},
             )
-            return on_ranks(shop, recipe, like_flash_attention=flash)
+            watch = under_flash_attentions_check if flash else weights_and_gradients
+            trained = train_gang(shop, recipe, watch)
+            trained.forget_after(0)  # So that the recipe can be trained another way.
+            trained.ranks[0].seen.details = trained.result.details
+            return [rank.seen for rank in trained.ranks]
 
         yield train
 
 
 def moves(rank):
-    return torch.cat([(rank.end[name] - rank.start[name]).flatten() for name in rank.start])
+    return torch.cat(
+        [torch.tensor(rank.end[name] - at).flatten() for name, at in rank.start.items()]
+    )
 
 
 def curve(rank, name):
@@ -92,24 +101,38 @@ def test_small_updates_are_kept_and_gradients_stay_sharded(train, ddp, strategy,
         assert {is_last for name, _, is_last in first.reductions if name == "all_reduce"} == {True}
 
 
-@pytest.mark.parametrize(
-    ("family", "objective", "keys"),
-    [
-        ("Qwen3 MoE", "dpo", {"dtype": "float32"}),
-        ("Gemma 3", "sft", {"dtype": "float32", "activation_checkpointing": True}),
-        # Its first pass is the reference's, with the adapter off.
-        ("Llama 3", "kto", {"lora": {"r": 2}, "bf16": True}),
-    ],
-)
-def test_fsdp_tunes_as_ddp_does(train, family, objective, keys):
-    ddp, fsdp = (train(each, family, objective, **keys)[0] for each in ("ddp", "fsdp"))
+def test_hsdp_with_muon_and_a_reference_tunes_a_mixture_as_ddp_does(train):
+    keys = {"dtype": "float32", "optim": "muon", "learning_rate": 1e-3, "max_grad_norm": 0.1}
 
-    is_narrow = "lora" in keys
-    assert_alike(fsdp, ddp, cosine=0.9 if is_narrow else 0.999, rel=0.05 if is_narrow else 1e-3)
-    assert fsdp.frozen_dtypes == ({torch.bfloat16} if is_narrow else set())
-    assert ddp.searches == (family == "Gemma 3")
-    if objective == "dpo":
-        assert fsdp.reference_units == 4
+    ddp = train("ddp", "Qwen3 MoE", "dpo", **keys)[0]
+    hsdp = train("hsdp", "Qwen3 MoE", "dpo", nodes=2, **keys)[0]
+
+    assert_alike(hsdp, ddp, cosine=0.999, rel=1e-3)
+    assert hsdp.reference_units == 4
+
+
+def test_fsdp_tunes_a_model_with_a_tower_and_its_head_as_ddp_does(train):
+    """TRL reads the head's weight without calling the head, and so past FSDP's hooks."""
+    keys = {"dtype": "float32", "activation_checkpointing": True, "learning_rate": 1e-3}
+
+    ddp, fsdp = (train(each, "Mistral 3", "sft", **keys)[0] for each in ("ddp", "fsdp"))
+
+    assert_alike(fsdp, ddp, cosine=0.999, rel=1e-3)
+    assert ddp.searches
+
+
+def test_an_adapter_that_is_off_in_the_first_pass_trains_a_new_tokens_rows_alone(train):
+    keys = {"lora": {"r": 2}, "bf16": True, "eos_token": "<|new|>", "learning_rate": 1e-3}
+
+    fsdp = train("fsdp", "Llama 3", "kto", **keys)[0]
+
+    assert fsdp.frozen_dtypes == {torch.bfloat16}
+    assert {each.dtype.name for each in fsdp.end.values()} == {"float32"}
+    assert {dtype for _, dtype, _ in fsdp.reductions} == {torch.float32}
+    changed = {name: (fsdp.end[name] != start).any(1) for name, start in fsdp.start.items()}
+    assert all(rows.all() for name, rows in changed.items() if "lora_B" in name)
+    [head] = (rows for name, rows in changed.items() if "lm_head" in name)
+    assert head.nonzero()[0].tolist() == [259]
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["whole", "lora"])
