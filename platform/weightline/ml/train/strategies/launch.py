@@ -42,6 +42,8 @@ def start_strategy(
 
 def verify_strategy(trainer: Any, options: TrainingOptions, work: BuildContext) -> None:
     """Have the trainer verify the strategy before its first step, and keep DeepSpeed's config."""
+    if is_fsdp(options.strategy) and not trainer.is_fsdp_enabled:  # The saves need its groups.
+        raise _not_applied(options.strategy)
     _keep_config(trainer, work)
     trainer.add_callback(_StrategyCheck(trainer, options.strategy, work))
 
@@ -64,11 +66,15 @@ class _StrategyCheck(TrainerCallback):
         else:
             return
         if not applied:
-            raise StageFailed(
-                f"{strategy} did not take effect on these machines. Use another compute.strategy."
-            )
+            raise _not_applied(strategy)
         work.out.details["parameters_on_rank_0"] = sum(local_share(p).numel() for p in parameters)
         _keep_config(trainer, work)  # By now every "auto" has its value.
+
+
+def _not_applied(strategy: str) -> StageFailed:
+    return StageFailed(
+        f"{strategy} did not take effect on these machines. Use another compute.strategy."
+    )
 
 
 def _keep_config(trainer: Any, work: BuildContext) -> None:
