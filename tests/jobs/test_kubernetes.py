@@ -1,6 +1,7 @@
 """The recovery contract on a real Kubernetes and a real S3, with no more rights than documented."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -119,3 +120,17 @@ def test_a_pod_that_asked_for_gpus_does_not_train_on_the_cpu(lab, kube):
         "apply", "--dry-run=server", "--validate=strict", "-f", "-", stdin=manifests
     )
     assert (checked.count("job.batch/"), checked.count("service/")) == (6, 2)
+
+
+def test_a_namespaces_limit_refuses_no_job_and_its_kill_for_memory_is_named(lab, kube):
+    """The limit is under the derived request, enough for an agent, and too little for torch."""
+    limits = {"limits": [{"type": "Container", "default": {"memory": "220Mi"}}]}
+    limit_range = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "small"}}
+    kube.kubectl("create", "-f", "-", stdin=json.dumps(limit_range | {"spec": limits}))
+    lab.recipe(base=RECIPE, compute={"gpus_per_node": 0, "micro_batch_size": 8})
+
+    said = lab.cli(*TRAIN, code=1).stderr
+
+    assert "Trying again without the derived requests" in said
+    assert "out of memory on the host" in said.split("error:")[1] and "Raise compute.memory" in said
+    assert (lab.attempt().number, lab.attempt().task.options["micro_batch_size"]) == (2, 8)

@@ -255,7 +255,7 @@ def _training_needs(known: Estimate, layout: Layout) -> Needs:
     if known.host_memory_gb is None or known.scratch_gb is None:
         return Needs(cores_for(layout))
     memory, saved = known.host_memory_gb * GB, (known.checkpoint_per_node_gb or 0) * GB
-    # Without GPUs the rest follows the micro-batch, which is halved if it must be.
+    # Without GPUs the rest follows the micro-batch, which may be smaller than planned.
     state = sum((known.memory_parts_gb or {}).get(part, 0) for part in _HELD_THROUGHOUT) * GB
     fixed = memory if layout.gpus_per_node else layout.processes_per_node * state
     return Needs(cores_for(layout), memory, known.scratch_gb * GB, fixed * _SURE_SHARE, saved)

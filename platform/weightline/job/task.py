@@ -36,7 +36,8 @@ Cause = Literal[
 ]
 
 Shortage = Literal[
-    "memory",  # The host's. A GPU's has the same cause, and no shortage.
+    "memory",  # It was killed for the host's. A GPU's has the same cause, and no shortage.
+    "allocation",  # The host refused it memory.
     "disk",
     "room",  # The cluster would not start a job with the derived requests.
 ]

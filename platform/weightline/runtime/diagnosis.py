@@ -16,6 +16,7 @@ _NO_PYTHON = re.compile(r"python[\d.]*: (not found|command not found|No such fil
 
 _SHORT_OF: dict[Shortage | None, str] = {
     "memory": "out of memory on the host: ",
+    "allocation": "out of memory on the host: ",
     "disk": "out of scratch disk: ",
 }
 _OUTPUT_LINES = 15

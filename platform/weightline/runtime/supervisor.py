@@ -27,6 +27,7 @@ from weightline.job.task import (
     Job,
     Outcome,
     Result,
+    Shortage,
     Stop,
     Task,
     attempts,
@@ -51,6 +52,12 @@ _ADVICE_ON_SHORTAGE = (
     "Raise compute.{setting}, or compute.stages.{stage}.{setting} for this stage alone. "
     "If a node has no more, use a larger one."
 )
+_ADVICE_WITHOUT_GPUS = " Or lower compute.micro_batch_size."
+_TO_RAISE: dict[Shortage | None, Literal["memory", "disk"]] = {
+    "memory": "memory",
+    "allocation": "memory",
+    "disk": "disk",
+}
 _FAULTS_BEFORE_AVOIDING = 2
 
 
@@ -167,10 +174,9 @@ class Supervisor:
         if outcome.shortage == "room" and not ended.derived.is_empty:
             words = "Trying again without the derived requests for cores, memory and disk."
             return ended.model_copy(update={"derived": Derived(raises=ended.derived.raises)}), words
-        if outcome.shortage in ("memory", "disk") and (
-            larger := self.with_more(ended, outcome.shortage)
-        ):
-            return larger, f"Trying again with more {outcome.shortage}."
+        setting = _TO_RAISE.get(outcome.shortage)
+        if setting and (larger := self.with_more(ended, setting)):
+            return larger, f"Trying again with more {setting}."
         return None
 
     def _see_through(self, watch: Watch, lease: Lease) -> Outcome:
@@ -312,8 +318,9 @@ class _Retries:
         """The next task's options, as a task, and a sentence that says so. None gives up."""
         cause = outcome.cause
         if cause == "out_of_memory":
-            # Only without GPUs do activations lie in the host's memory.
-            may_help = not (outcome.shortage and ended.layout.gpus_per_node)
+            # A kill may come from loading or saving. And with GPUs, the host holds no activations.
+            is_on_cpus = outcome.shortage == "allocation" and not ended.layout.gpus_per_node
+            may_help = outcome.shortage is None or is_on_cpus
             if may_help and (smaller := self._with_less_memory(ended)):
                 return smaller
             # Memory that grew over many steps is free again after a restart.
@@ -420,7 +427,9 @@ def _final_error(task: Task, outcome: Outcome) -> WeightlineError:
     if outcome.cause == "cancelled":
         return Cancelled(f"{recipe}/{task.stage}: {message}")
     fix = _ADVICE.get(outcome.cause, "")
-    if outcome.shortage in ("memory", "disk"):
-        fix = _ADVICE_ON_SHORTAGE.format(setting=outcome.shortage, stage=task.stage)
+    if setting := _TO_RAISE.get(outcome.shortage):
+        fix = _ADVICE_ON_SHORTAGE.format(setting=setting, stage=task.stage)
+    has_batches = "micro_batch_size" in task.options and not task.layout.gpus_per_node
+    fix += _ADVICE_WITHOUT_GPUS * (outcome.shortage == "memory" and has_batches)
     advice = f"{fix} See `weightline logs {shlex.quote(recipe)}`."
     return StageFailed(f"{recipe}/{task.stage}: {message}\n{advice.strip()}")

@@ -333,13 +333,26 @@ def supervise_task(task, cluster, with_more=lambda *_: None, **compute):
     return [each.task for each in attempts(cluster.store, "k")]
 
 
-@pytest.mark.parametrize("script", [is_oom_killed, is_killed_by_the_kernel, runs_out_of_memory])
-def test_the_hosts_memory_is_named_and_halves_a_micro_batch_only_on_cpus(store, script):
-    said = r"out of memory on the host: .*\nRaise compute.memory, or compute.stages.weights.memory"
-    with pytest.raises(StageFailed, match=said):
-        supervise_task(ON_A_GPU, Scripted(store, script))
+ON_THE_HOST = (
+    r"out of memory on the host: .*\nRaise compute.memory, or compute.stages.weights.memory"
+)
 
-    tasks = supervise_task(TASK, Scripted(store, script, finishes))
+
+@pytest.mark.parametrize("script", [is_oom_killed, is_killed_by_the_kernel])
+@pytest.mark.parametrize("task", [TASK, ON_A_GPU], ids=["cpu", "gpu"])
+def test_a_kill_for_the_hosts_memory_is_named_and_halves_no_micro_batch(store, script, task):
+    with pytest.raises(StageFailed, match=ON_THE_HOST) as failure:
+        supervise_task(task, Scripted(store, script))
+
+    assert len(attempts(store, "k")) == 1
+    assert ("lower compute.micro_batch_size" in str(failure.value)) == (task is TASK)
+
+
+def test_an_allocation_that_the_host_refuses_halves_a_micro_batch_only_on_cpus(store):
+    with pytest.raises(StageFailed, match=ON_THE_HOST):
+        supervise_task(ON_A_GPU, Scripted(store, runs_out_of_memory))
+
+    tasks = supervise_task(TASK, Scripted(store, runs_out_of_memory, finishes))
 
     assert [task.options["micro_batch_size"] for task in tasks] == [8, 8, 4]
 

@@ -109,7 +109,7 @@ def _is_out_of_memory(text: str) -> bool:
 
 def _shortage(cause: Cause, text: str) -> dict[str, Shortage]:
     if cause == "out_of_memory" and not _OUT_OF_GPU_MEMORY.search(text):
-        return {"shortage": "memory"}
+        return {"shortage": "allocation"}
     return {"shortage": "disk"} if cause == "failed" and _FULL_DISK.search(text) else {}
 
 
