@@ -132,7 +132,8 @@ def measure(root, what, model_keys, train, compute):
     overhead = planned.memory_parts_gb["overhead"] if what == "tensors" else 0
     return [
         (manifest.metrics["peak"], (planned.memory_gb - overhead) * 1e9),
-        (saved.size, planned.checkpoint_gb * 1e9),
+        # Under the other strategies, the last checkpoint holds only the model.
+        (saved.size, planned.checkpoint_gb * 1e9) if saved.strategy == "ddp" else None,
     ]
 
 
@@ -146,8 +147,10 @@ def compare_with_trainings(what, names):
         (root / "hook" / "sitecustomize.py").write_text(HOOK.replace("WHAT", what))
         write_data(root)
         for name in names or CASES:
-            pairs = measure(root, what, *CASES[name])
-            cells = (f"{real / 1e6:,.0f} | {plan / real - 1:+.1%}" for real, plan in pairs)
+            cells = (
+                f"{pair[0] / 1e6:,.0f} | {pair[1] / pair[0] - 1:+.1%}" if pair else " | "
+                for pair in measure(root, what, *CASES[name])
+            )
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
