@@ -18,6 +18,7 @@ NAMES = (
     "overhead",
     "scoring",
     "goodput",
+    "host",
 )
 """Each is a module here with `measure(bench)`, which yields figures."""
 

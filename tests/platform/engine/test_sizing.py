@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from weightline.base.errors import ClusterUnavailable, InputError
 from weightline.engine.dry_run import DryRun
+from weightline.engine.estimate.training import estimate
 from weightline.engine.graph import build_order
 from weightline.engine.materialize import Materializer
 from weightline.engine.plan import make_plan
@@ -205,6 +206,15 @@ def test_a_request_is_raised_until_the_node_has_no_more(empty_lab, monkeypatch):
     assert asked == [60, 90]
     written = first.model_copy(update={"layout": Layout(memory_bytes=GIB)})
     assert sizer.with_more(written, "memory") is None
+
+
+@pytest.mark.parametrize(("strategy", "share"), [("ddp", 1), ("fsdp", 0.25), ("hsdp", 0.25)])
+def test_a_node_is_sized_for_its_own_part_of_a_checkpoint(empty_lab, strategy, share):
+    known = estimate(large(empty_lab, KUBERNETES, strategy=strategy, nodes=4)[0], "tiny")
+
+    part = known.checkpoint_per_node_gb
+    assert part == pytest.approx(share * known.checkpoint_gb, rel=0.01)
+    assert 2 * part < known.scratch_gb <= 2.01 * part + known.checkpoint_gb
 
 
 @given(

@@ -14,6 +14,8 @@ from weightline.recipe.checkpoints import CheckpointPolicy
 from weightline.store.cache import DEFAULT_LIMIT
 
 _AGENT_BYTES, _TORCHRUN_BYTES = 0.15 * GB, 0.2 * GB
+# On CPUs, a save's copies and the gathered layers leave holes in one heap. It was measured as 1.3.
+_HEAP_UNDER_FSDP = 1.4
 # What is gathered for one file of a model, before that is written.
 _FILE_BYTES = 2 * GB
 # Saves are skipped while so many wait to be uploaded.
@@ -62,7 +64,8 @@ def host_bytes(work: Workload) -> float:
     ranks = work.processes_per_node
     launchers = _AGENT_BYTES + _TORCHRUN_BYTES * (work.processes > 1)
     if not work.on_gpu:
-        return launchers + ranks * peak_memory(work) + work.is_fsdp * _saving(work)
+        held = ranks * peak_memory(work)
+        return launchers + (_HEAP_UNDER_FSDP * (held + _saving(work)) if work.is_fsdp else held)
     offloaded = work.offloads_optimizer * work.trained * (optimizer_bytes(work) + 4 + 2)
     frozen = _models(work) * work.dimensions.parameters * work.weight_bytes
     offloaded += work.offloads_weights * frozen
