@@ -17,6 +17,7 @@ NAMES = (
     "restart",
     "overhead",
     "scoring",
+    "exporting",
     "goodput",
     "host",
 )

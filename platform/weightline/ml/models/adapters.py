@@ -18,6 +18,7 @@ from weightline.job.build_context import Artifact
 from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from weightline.ml.models.loading import Loading, WrongWeights, load_model, quietly, some_of
 from weightline.ml.models.on_disk import load_on_disk
+from weightline.ml.models.parts import in_experts
 from weightline.ml.models.restore import restore
 from weightline.ml.models.stored_tensor import Scratch, rows_of
 from weightline.ml.models.writing import write_model
@@ -68,7 +69,8 @@ def _save_merged(base: Any, adapter: Path, folder: Path) -> None:
         folder.mkdir()
         if model.is_remote_code():
             custom_object_save(model, folder, config=model.config)
-        write_model(model, lambda _, tensor: rows_of(tensor), folder)
+        # Left on disk, a stack of experts would be read again for each one that is split off.
+        write_model(model, lambda name, each: rows_of(each) if in_experts(name) else each, folder)
 
 
 def _merged(base: Any, adapter: Path) -> Any:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
 from weightline.ml.models.files import WEIGHTS, WEIGHTS_INDEX
+from weightline.ml.models.stored_tensor import rows_of
+from weightline.ml.models.tensor_file import write_file
 
 FILE_BYTES = 2 * 10**9
 """A tensor that is larger has a file of its own."""
@@ -90,7 +91,8 @@ def write_tensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> 
     waiting_bytes = total_bytes = 0
 
     def flush() -> None:
-        save_file(waiting, folder / f"{len(written)}.partial", {"format": "pt"})
+        path = folder / f"{len(written)}.partial"
+        write_file(path, waiting, lambda name: rows_of(waiting[name]), {"format": "pt"})
         written.append(list(waiting))
         waiting.clear()
 
