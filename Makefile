@@ -8,10 +8,13 @@ WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 IN_MEMORY = $(shell findmnt -nbo AVAIL,OPTIONS /dev/shm 2>/dev/null | \
 	awk '$$1 > 8e9 && !/noexec/ { print "PYTEST_DEBUG_TEMPROOT=/dev/shm"; exit }')
 
+# Collecting every test would take each worker a minute.
+GPU_TESTS = $(shell grep -rlF --include='test_*.py' mark.gpu tests)
+
 # Without bytecode, each of the tests' many processes would compile weightline anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-slow test-servers test-long chaos bench lint format
+.PHONY: install demo test test-slow test-servers test-long test-gpu chaos bench lint format
 
 install: $(INSTALLED)
 
@@ -41,6 +44,9 @@ test-servers: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'slow or servers' --ignore tests/k8s
 	$(BIN)/pytest -m 'slow or servers' tests/k8s
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest --gpu --numprocesses $(WORKERS) --dist worksteal -m gpu $(GPU_TESTS)
 
 chaos: $(INSTALLED)
 	WEIGHTLINE_CHAOS=full WEIGHTLINE_CHAOS_SEED=$(SEED) $(BIN)/pytest tests/chaos $(ARGS)

@@ -38,6 +38,7 @@ pytest_plugins = [
     "support.kube",
     "support.slurm",
     "support.recovery",
+    "support.gpu",
 ]
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
