@@ -43,6 +43,7 @@ def shop(tmp_path, device):
     return shop
 
 
+@pytest.mark.filterwarnings("error:.*an autograd kernel was not registered")
 @pytest.mark.parametrize(("files", "family", "model", "train"), CASES.values(), ids=CASES)
 def test_it_trains_in_bf16_passes_the_exports_check_and_is_scored(
     shop, device, files, family, model, train

@@ -58,12 +58,17 @@ class Loading(Params):
         )
 
     def load_in_4bit(self, folder: Path, rank_info: RankInfo) -> Any:
-        return load_model(
+        model = load_model(
             folder,
             **self.model_dump(),
             quantization_config=self.quantization(),
             device_map={"": rank_info.local_rank if rank_info.uses_gpus else "cpu"},
         )
+        # After one pass in eval mode, such a CPU would use a kernel that has no gradient.
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
+        return model
 
 
 def load_model(
