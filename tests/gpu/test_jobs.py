@@ -56,8 +56,10 @@ def test_a_killed_training_resumes_to_the_same_weights(empty_lab, faults, device
     # A GPU's sums have no fixed order.
     assert device.is_gpu or weights["digest"] == undisturbed["digest"]
     for name in ("tokens", "train_loss", "validation_reward_accuracy"):
-        expected = pytest.approx(undisturbed["metrics"].get(name), rel=1e-3 * device.is_gpu, abs=0)
-        assert weights["metrics"].get(name) == expected
+        expected = pytest.approx(
+            undisturbed["metrics"].get(name, 0), rel=1e-3 * device.is_gpu, abs=0
+        )
+        assert weights["metrics"].get(name, 0) == expected
 
 
 @pytest.mark.gpu
