@@ -105,7 +105,8 @@ def write_tensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> 
         total_bytes += tensor.nbytes
     flush()
 
-    count, places = len(written), {}
+    count = len(written)
+    places: dict[str, str] = {}
     for number, names in enumerate(written):
         file = WEIGHTS if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
         (folder / f"{number}.partial").rename(folder / file)
