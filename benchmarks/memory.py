@@ -3,9 +3,11 @@
     python benchmarks/memory.py tensors [CASE ...]    # the peak by torch's allocator
     python benchmarks/memory.py process [CASE ...]    # the first rank's resident peak, on Linux
     python benchmarks/memory.py published             # others' figures from GPUs; trains nothing
+    python benchmarks/memory.py shapes [CASE ...]     # real models' steps, on fake tensors
 
-Each case is planned and then trained for three steps, as a job of the local cluster. The two peaks
-need a run each, since counting tensors adds hundreds of megabytes to the process.
+In the first two, each case is planned and then trained for three steps, as a job of the local
+cluster. The two peaks need a run each, since counting tensors adds hundreds of megabytes to
+the process.
 """
 
 import json
@@ -164,10 +166,24 @@ def compare_with_published():
         print(f"| {each.name} | {sizes} | {each.planned / each.measured - 1:+.0%} |")
 
 
+def compare_at_real_shapes(names):
+    sys.path.append(str(TESTS))
+    from support import fake_steps
+
+    if not set(names) <= fake_steps.CASES.keys():
+        sys.exit(f"Cases: {'; '.join(fake_steps.CASES)}")
+    print("| case | tensors, GB | plan |\n| --- | ---: | ---: |")
+    for name in names or fake_steps.CASES:
+        real, plan = fake_steps.peak_and_plan(name)
+        print(f"| {name} | {real / 1e9:.1f} | {plan / real - 1:+.1%} |", flush=True)
+
+
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["published"]:
             compare_with_published()
+        case ["shapes", *names]:
+            compare_at_real_shapes(names)
         case ["tensors" | "process" as what, *names] if set(names) <= CASES.keys():
             compare_with_trainings(what, names)
         case _:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from weightline.ml.train.speed_ups.architectures import can_slice
+from weightline.ml.train.speed_ups.architectures import FLATTENED, can_slice
 from weightline.ml.train.workload import FOUR_BIT_BYTES, Workload, tokens_per_slice
 from weightline.recipe.train import MUON
 
@@ -18,6 +18,8 @@ _CPU_RUNTIME, _GPU_RUNTIME = 0.65e9, 1e9
 _CPU_SLACK, _GPU_SLACK = 0.1, 0.08
 # DeepSpeed's `stage3_max_live_parameters`.
 _LIVE_PARAMETERS = 1e9
+# A layer's gradients arrive while its activations go.
+_ARRIVED_AT_THE_PEAK = 0.5
 _VLLM_SHARE = 0.3
 # Whatever weightline chooses or suggests leaves the rest for the estimate's own error.
 SAFE_SHARE = 0.9
@@ -32,9 +34,9 @@ def _kept_by_layers(work: Workload) -> float:
 
 
 def _kept_between_layers(work: Workload) -> float:
-    """With it: each layer's input, and what the last norm and the head keep."""
+    """With it: each layer's input."""
     dimensions = work.dimensions
-    return work.tokens_at_once * dimensions.width * (dimensions.layers * work.stream_bytes + 8)
+    return work.tokens_at_once * dimensions.width * dimensions.layers * work.stream_bytes
 
 
 def _backward_scratch(work: Workload) -> float:
@@ -67,7 +69,8 @@ def _sliced_loss(work: Workload) -> float:
     dimensions, narrow = work.dimensions, work.compute_bytes % 4
     rows = min(work.tokens_at_once, tokens_per_slice(dimensions.vocabulary, work.on_gpu))
     logits = rows * dimensions.vocabulary * (4 + 4 * dimensions.caps_logits + 2 * narrow)
-    head = work.trains_head * dimensions.head * (4 + narrow)
+    # FSDP's buffers have the 16-bit gradient already.
+    head = work.trains_head * dimensions.head * (4 + narrow * (not work.is_fsdp))
     return logits + head + work.tokens_at_once * dimensions.width * 2 * 4
 
 
@@ -85,16 +88,18 @@ def _inputs_of_linears(work: Workload) -> float:
     """Only trained layers keep theirs. Siblings share one, unless each casts it for itself."""
     size, total, shared = work.compute_bytes, 0.0, {}
     drops = bool(work.lora and work.lora.get("lora_dropout"))
+    casts = work.trained_bytes > size and not (work.is_fsdp and work.mixed_precision)
     for linear in work.adapted if work.lora else work.dimensions.linears:
-        numbers = linear.inputs * linear.count
-        if work.lora and (drops or work.trained_bytes > size):
+        count = linear.count * work.dimensions.share_of_tokens(linear)
+        numbers = linear.inputs * count
+        if work.lora and (drops or casts):
             own = size if work.mixed_precision else work.trained_bytes
             total += numbers * (own + drops * _mask_bytes(work))
         elif work.stream_bytes > size and not linear.ends_block:
             total += numbers * size
         elif not (linear.ends_block and linear.in_attention):  # Attention keeps that one.
             shared[linear.in_attention, linear.ends_block, linear.inputs] = numbers * size
-        total += work.lora["r"] * linear.count * size if work.lora else 0
+        total += work.lora["r"] * count * size if work.lora else 0
     return total + sum(shared.values()) + work.trains_head * work.dimensions.width * size
 
 
@@ -102,7 +107,8 @@ def _attention(work: Workload) -> float:
     dimensions, size = work.dimensions, work.compute_bytes
     # On CPUs, dropout makes torch fall back to the plain formula.
     is_plain = work.eager_attention or (dimensions.attention_dropout and not work.on_gpu)
-    is_masked = work.cost.is_padded
+    is_flat = work.cost.flattens and dimensions.model_type in FLATTENED
+    is_masked = work.cost.is_padded and not is_flat
     groups = dimensions.heads if is_plain or is_masked else dimensions.key_value_heads
     kept = 2 * (dimensions.heads + groups) * dimensions.head_size * size
     if is_plain:
@@ -111,16 +117,20 @@ def _attention(work: Workload) -> float:
         kept += dimensions.heads * work.length * (4 + (dropout or cast))
     elif is_masked:
         kept += work.length * size
+    elif is_flat:  # Its result is put back into the row's order.
+        kept += dimensions.heads * dimensions.head_size * size
     return dimensions.layers * kept
 
 
 def _mlp(work: Workload) -> float:
     dimensions = work.dimensions
-    mlp = [linear for linear in dimensions.linears if not linear.in_attention]
-    widened = sum(each.outputs * each.count for each in mlp if each.inputs == dimensions.width)
-    inner = (
-        sum(each.inputs * each.count for each in mlp if each.inputs != dimensions.width) or widened
-    )
+    mlp = [
+        (each, each.count * dimensions.share_of_tokens(each))
+        for each in dimensions.linears
+        if not each.in_attention
+    ]
+    widened = sum(each.outputs * n for each, n in mlp if each.inputs == dimensions.width)
+    inner = sum(each.inputs * n for each, n in mlp if each.inputs != dimensions.width) or widened
     is_gated = widened > 1.5 * inner
     numbers = inner * (_KEPT_BY_ACTIVATION.get(dimensions.activation, 1) + 2 * is_gated)
     if dimensions.activation == "relu2" and work.on_gpu and work.mixed_precision:
@@ -204,6 +214,7 @@ def _passes(work: Workload) -> list[Parts]:
     experts = sum(each.parameters for each in work.adapted_experts) * work.compute_bytes
     all_layers = _kept_by_layers(work) + experts
     one_layer, scratch = all_layers / dimensions.layers, _backward_scratch(work)
+    scratch += _ARRIVED_AT_THE_PEAK * experts / dimensions.layers
     kept = _kept_between_layers(work) if work.recomputes else all_layers
     casts = _cast_weights(work)
     kept_casts = 0 if work.recomputes else casts
@@ -214,16 +225,20 @@ def _passes(work: Workload) -> list[Parts]:
         + (gradients < dimensions.parameters)
     )
     last_gradient = 0 if work.lora else copies * dimensions.head * work.trained_bytes
-    loss = _loss_scratch(work)
+    if work.is_fsdp and not work.lora:  # It is whole only once, and once more to be reduced.
+        last_gradient = dimensions.head * (work.compute_bytes + 4)
+    loss, in_a_layer = _loss_scratch(work), _gathered_in_a_layer(work)
+    # What the last norm and the head keep is gone before a layer is recomputed.
+    at_the_head = kept + work.recomputes * work.tokens_at_once * dimensions.width * 8
     moments = [
-        {"gradients": earlier, "activations": kept, "loss": loss, "buffers": kept_casts},
-        {"gradients": earlier, "activations": kept, "loss": loss * 2 / 3, "buffers": casts},
+        {"gradients": earlier, "activations": at_the_head, "loss": loss, "buffers": kept_casts},
+        {"gradients": earlier, "activations": at_the_head, "loss": loss * 2 / 3, "buffers": casts},
         {
             "gradients": earlier,
             "activations": kept + work.recomputes * one_layer + scratch,
-            "buffers": kept_casts,
+            "buffers": kept_casts + in_a_layer,
         },
-        {"gradients": gradients, "activations": one_layer + scratch},
+        {"gradients": gradients, "activations": one_layer + scratch, "buffers": in_a_layer},
         {"gradients": gradients, "buffers": last_gradient},
     ]
     if work.cost.generates and not work.vllm:
@@ -268,14 +283,27 @@ def _buffers(work: Workload) -> float:
     dimensions, size = work.dimensions, work.compute_bytes
     if work.strategy == "ddp":  # Its buckets are a second copy of the gradients.
         return (work.processes > 1) * work.trained * work.trained_bytes
-    ends = dimensions.head * (1 if dimensions.tied else 2)
-    layer = (dimensions.parameters - ends) / dimensions.layers
-    if work.is_fsdp:
-        # This layer, the next, and the embeddings; and one layer's gradients, whole and packed.
-        return (2 * layer + ends) * size + (0 if work.lora else 2 * layer * size)
+    layer = _layer_parameters(work)
+    if work.is_fsdp:  # The head and its gradient, which stay to the end, and the next layer.
+        return ((1 + work.trains_head) * dimensions.head + layer) * size
     if work.zero_stage == 3:
         return min(dimensions.parameters, max(_LIVE_PARAMETERS, layer + dimensions.head)) * size
     return 0
+
+
+def _gathered_in_a_layer(work: Workload) -> float:
+    """Under FSDP: its weights and gradients, and the last layer's, which are reduced in 32 bits."""
+    if not work.is_fsdp:
+        return 0
+    layer, size = _layer_parameters(work), work.compute_bytes
+    trained = work.trained / work.dimensions.layers if work.lora else layer
+    return layer * size + trained * (_ARRIVED_AT_THE_PEAK * size + 4)
+
+
+def _layer_parameters(work: Workload) -> float:
+    dimensions = work.dimensions
+    ends = dimensions.head * (1 if dimensions.tied else 2)
+    return (dimensions.parameters - ends) / dimensions.layers
 
 
 def _table_with_rows(work: Workload) -> float:

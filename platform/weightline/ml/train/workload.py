@@ -24,6 +24,8 @@ class Cost:
 
     is_padded: bool = False
     """Whether rows differ in length. Attention then needs a mask, and the loss is TRL's."""
+    flattens: bool = False
+    """Whether it lays them end to end, where the model allows that, and so needs no mask."""
     sequences_per_row: int = 1
     has_reference: bool = False
     """Whether a frozen model scores each sequence too."""
