@@ -1,4 +1,4 @@
-description: LoRA on a 30B mixture of experts under FSDP, as zen-coder-flash's launcher describes.
+description: LoRA on a 30B mixture of experts, as zen-coder-flash's launcher describes.
 
 data:
   files: data/train.jsonl # Your conversations.
@@ -17,7 +17,6 @@ train:
   learning_rate: 1.0e-4
   lr_scheduler_type: cosine
   warmup_steps: 0.03
-  activation_checkpointing: true
 
 checkpoints:
   every_steps: 500
@@ -26,7 +25,6 @@ checkpoints:
 compute:
   cluster: hpc # Or --cluster box, for Docker.
   gpus_per_node: 8
-  cpus: 64
-  strategy: fsdp
+  strategy: auto
   time_limit: 24h
   max_cost: 300 # A little over 8 hours.

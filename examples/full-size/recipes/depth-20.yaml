@@ -20,5 +20,6 @@ evaluate:
 compute:
   cluster: cloud
   gpus_per_node: 8
+  strategy: auto
   stages:
-    dataset: {cpus: 32, disk: 500GB}
+    dataset: {cpus: 32}

@@ -13,14 +13,13 @@ train:
   objective: sft
   eos_token: <|im_end|>
   max_length: 32768
-  global_batch_size: 128 # 2 per GPU, accumulated 8 times, on 8 GPUs.
+  global_batch_size: 128
   num_train_epochs: 5
   learning_rate: 4.0e-5
   lr_scheduler_type: cosine_with_min_lr
   lr_scheduler_kwargs: {min_lr_rate: 0.1}
   warmup_steps: 0.03
   max_grad_norm: 0.2
-  activation_checkpointing: true
 
 checkpoints:
   every_minutes: 30
@@ -29,8 +28,7 @@ checkpoints:
 compute:
   nodes: 1
   gpus_per_node: 8
-  strategy: zero3
-  micro_batch_size: 2
+  strategy: auto
   time_limit: 72h
   stages:
     dataset: {cpus: 12}

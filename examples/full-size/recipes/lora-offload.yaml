@@ -28,7 +28,3 @@ compute:
   strategy: zero3-offload
   micro_batch_size: 1
   env: {NCCL_SHM_DISABLE: 1}
-  stages:
-    # These hold the whole model, 145 GB, in one process.
-    init_checkpoint: {memory: 400Gi}
-    hf_export: {memory: 400Gi}

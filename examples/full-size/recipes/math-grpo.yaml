@@ -31,7 +31,6 @@ train:
   warmup_steps: 0.1
   beta: 0.04
   loss_type: bnpo
-  activation_checkpointing: true
 
 checkpoints:
   every_minutes: 30
@@ -40,8 +39,7 @@ checkpoints:
 compute:
   nodes: 1
   gpus_per_node: 8
-  strategy: zero2
-  micro_batch_size: 16
+  strategy: auto
   time_limit: 72h
   vllm:
     nodes: 1

@@ -23,3 +23,6 @@ train:
   global_batch_size: 16
   max_steps: 400
   learning_rate: 8e-3
+
+compute:
+  strategy: auto

@@ -17,3 +17,6 @@ train:
   global_batch_size: 16        # completions, so two prompts a step
   max_steps: 40
   learning_rate: 1e-3
+
+compute:
+  strategy: auto

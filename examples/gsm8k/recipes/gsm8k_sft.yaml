@@ -13,3 +13,6 @@ train:
   global_batch_size: 8
   max_steps: 120
   learning_rate: 3e-3
+
+compute:
+  strategy: auto

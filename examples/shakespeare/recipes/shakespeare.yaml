@@ -20,3 +20,6 @@ checkpoints:
 
 evaluate:
   prompts: ["ROMEO:"]
+
+compute:
+  strategy: auto

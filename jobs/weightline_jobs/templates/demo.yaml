@@ -22,3 +22,6 @@ checkpoints:
 
 evaluate:
   prompts: ["def read(self"]
+
+compute:
+  strategy: auto
