@@ -38,7 +38,8 @@ def measure(bench: Bench) -> Iterator[Figure]:
     del model
 
     def peak(side: str) -> float:
-        return float(python("-m", __name__, side, bench.folder))
+        # DeepSpeed prints a warning first.
+        return float(python("-m", __name__, side, bench.folder).split()[-1])
 
     pairs = bench.pairs(lambda: peak("ours"), lambda: peak("whole"), repeats=1)
     yield Figure("merging and checking", "the same with a whole model", pairs, "MB", at_most=0.3)
