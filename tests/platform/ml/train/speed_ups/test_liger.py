@@ -176,6 +176,7 @@ def device(monkeypatch):
     return CPU
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("model_type", sorted(LIGER))
 def test_the_real_kernels_pass_the_trial(device, model_type):
     model = tiny(model_type, head_dim=32)
@@ -184,6 +185,7 @@ def test_the_real_kernels_pass_the_trial(device, model_type):
     assert liger.try_kernels(model, liger.patches_for(model, {}), device, narrow) is None
 
 
+@pytest.mark.gpu
 def test_the_real_kernels_fail_it_for_a_llama_with_another_activation(device):
     model = tiny("llama", hidden_act="gelu")
 
