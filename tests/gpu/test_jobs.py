@@ -5,7 +5,7 @@ import pytest
 from support.lab import merged, until
 from support.recovery import finish
 from support.stages import TINY_LLAMA, Workshop
-from support.tuning import ANSWERS, LABELLED, PAIRS
+from support.tuning import ANSWERS, PAIRS
 from weightline.store.checkpoints import Checkpoints
 
 TRAIN = ("run", "tuned", "--until", "weights")
@@ -23,7 +23,6 @@ CASES = {
         ANSWERS, {"objective": "sft", "lora": {"r": 4, "lora_dropout": 0.1}}, marks=pytest.mark.gpu
     ),
     "dpo": (PAIRS, {"objective": "dpo", "disable_dropout": False}),
-    "kto": (LABELLED, {"objective": "kto", "disable_dropout": False}),
 }
 
 
@@ -76,6 +75,7 @@ def test_one_process_trains_under_a_sharding_strategy_and_is_exported(empty_lab,
     weights = lab.stages("run", "tiny", "--until", "weights")["weights"]
 
     device.assert_trained_here(lab, weights["key"])
+    assert "all_reduce_gb_per_second" not in weights["metrics"]
     export = shop.build(shop.recipe(), "hf_export")
     trained = export.upstream("weights").manifest
     assert (trained.key, trained.details["ran_as"]["strategy"]) == (weights["key"], strategy)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.lab import until
-from support.recovery import TRAIN, TWO_RANKS, checkpoints, last_reported_checkpoint
+from support.recovery import SHORT, TRAIN, TWO_RANKS, checkpoints, last_reported_checkpoint
 
 
 def weights_and_losses(lab):
@@ -19,14 +19,12 @@ def weights_and_losses(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
-def test_a_kill_in_a_save_on_two_ranks_goes_on_with_four(lab, faults, tmp_path, strategy):
-    train = {"max_steps": 8, "logging_steps": 1}
-    calm = lab.copy_to(tmp_path / "calm")
-    calm.recipe(train=train)
-    calm.cli(*TRAIN)
+def test_a_kill_in_a_save_on_two_ranks_goes_on_with_four(lab, faults, short_on_two_ranks, strategy):
     lab.env |= faults.env
     lab.recipe(
-        train=train, checkpoints={"every_steps": 3}, compute=TWO_RANKS | {"strategy": strategy}
+        train=SHORT["train"],
+        checkpoints={"every_steps": 3},
+        compute=TWO_RANKS | {"strategy": strategy},
     )
     held = faults.add("hold", 6, "save", rank=1)
     lab.start(*TRAIN)
@@ -34,11 +32,15 @@ def test_a_kill_in_a_save_on_two_ranks_goes_on_with_four(lab, faults, tmp_path, 
     until(lambda: last_reported_checkpoint(lab) == 3)
     lab.kill_everything()
     assert [each.step for each in checkpoints(lab)] == [3]
+    refused = lab.cli(*TRAIN, "--set", "compute.strategy=ddp", code=2).stderr
+    assert f"{strategy} on 2 processes, which ddp on 2" in " ".join(refused.split())
+    assert lab.attempt().number == 1
 
     resumed = lab.stages(*TRAIN, "--set", "compute.nodes=2")["weights"]
 
     assert (resumed["metrics"]["resumed_from_step"], lab.attempt().task.layout.world_size) == (3, 4)
-    (weights, losses), (expected, calm_losses) = map(weights_and_losses, (lab, calm))
+    weights, losses = weights_and_losses(lab)
+    expected, calm_losses = weights_and_losses(short_on_two_ranks)
     assert losses == pytest.approx({step: calm_losses[step] for step in range(4, 9)}, rel=1e-4)
     torch.testing.assert_close(weights, expected, atol=3e-4, rtol=0)
     lab.cli("verify")

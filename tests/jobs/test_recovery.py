@@ -201,20 +201,12 @@ def test_a_refused_write_is_named_and_harms_no_earlier_checkpoint(lab, faults):
     lab.cli("verify")
 
 
-@pytest.mark.parametrize(
-    ("train", "compute"),
-    [
-        ({"torch_compile": True, "activation_checkpointing": True}, {}),
-        ({}, TWO_RANKS | {"strategy": "fsdp"}),
-    ],
-    ids=["compiled", "fsdp"],
-)
-def test_a_training_by_depth_with_muon_resumes_exactly(lab, faults, tmp_path, train, compute):
+def test_a_compiled_training_by_depth_with_muon_resumes_exactly(lab, faults, tmp_path):
     """The second training also shows that a warm cache of compiled code changes nothing."""
     lab.recipe(
         base=RECIPE | {"model": {"depth": 2}},
-        train={"max_steps": 10, **train},
-        compute={"env": {"WEIGHTLINE_CACHE": str(tmp_path / "cache")}, **compute},
+        train={"max_steps": 10, "torch_compile": True, "activation_checkpointing": True},
+        compute={"env": {"WEIGHTLINE_CACHE": str(tmp_path / "cache")}},
     )
     lab.cli("run", "tiny", "--until", "init_checkpoint")
     calm = lab.copy_to(tmp_path / "calm")
@@ -229,4 +221,4 @@ def test_a_training_by_depth_with_muon_resumes_exactly(lab, faults, tmp_path, tr
 
     assert (weights["metrics"]["resumed_from_step"], weights["digest"]) == (5, expected)
     assert lab.attempt().task.params["arguments"]["optim"] == "muon"
-    assert any((tmp_path / "cache").glob("**/inductor/*/*.so")) == bool(train)
+    assert any((tmp_path / "cache").glob("**/inductor/*/*.so"))

@@ -21,6 +21,10 @@ RECIPE = merged(
 )
 TWO_RANKS = {"processes_per_node": 2, "gpus_per_node": 0}
 GANG = {"nodes": 2, "gpus_per_node": 0, "strategy": "zero3"}
+SHORT = {
+    "train": {"max_steps": 8, "logging_steps": 1, "eval_steps": 4},
+    "checkpoints": {"every_steps": 4, "keep_last": 5},
+}
 TRAIN = ("run", "tiny", "--until", "weights")
 
 
@@ -47,6 +51,18 @@ def undisturbed(prepared, tmp_path_factory):
             return (folder / "digest").read_text()
 
     return digest
+
+
+@pytest.fixture(scope="session")
+def short_on_two_ranks(built_lab, tmp_path_factory):
+    """The project after `SHORT` under `ddp`, to compare others with. Change nothing in it."""
+    with shared_folder(tmp_path_factory, "ddp") as folder:
+        if not (folder / "lab").exists():
+            lab = built_lab.copy_to(folder / "making")
+            lab.recipe(**SHORT, compute=TWO_RANKS)
+            lab.cli(*TRAIN)
+            lab.root.rename(folder / "lab")
+    return type(built_lab)(folder / "lab")
 
 
 @pytest.fixture

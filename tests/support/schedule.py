@@ -17,6 +17,9 @@ def _group_of(item):
 def _place_of(item):
     if group := _group_of(item):
         return 0, group
+    # A file is a group of its own where each process that takes a test must import torch again.
+    if marker := item.get_closest_marker("xdist_group"):
+        return 0, marker.args[0]
     return next(((1, n) for n, name in enumerate(_FIRST) if name in item.nodeid), (2, 0))
 
 

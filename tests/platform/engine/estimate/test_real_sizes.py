@@ -10,7 +10,7 @@ import pytest
 
 from support.fake_steps import peak_and_plan
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real sizes")]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from support.tuning import ANSWERS, LABELLED, PAIRS
 from support.watching_steps import under_flash_attentions_check, weights_and_gradients
 from weightline.recipe.compute import is_fsdp
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 REWARD = """
 def first_token(completion_ids, **_):
@@ -94,10 +94,11 @@ def test_small_updates_are_kept_and_gradients_stay_sharded(train, ddp, strategy,
     assert moves(first).count_nonzero() > 0.95 * len(moves(first))
     assert torch.equal(moves(first), moves(last))
     assert first.gradients_held <= len(moves(first)) / 2
+    held = first.details["parameters_on_rank_0"] / len(moves(first))
+    assert held == (1 if strategy == "zero2" else 0.5)
     if is_fsdp(strategy):
         assert {dtype for _, dtype, _ in first.reductions} == {torch.float32}
     if strategy == "hsdp":
-        assert first.details["parameters_on_rank_0"] == len(moves(first)) / 2
         assert {is_last for name, _, is_last in first.reductions if name == "all_reduce"} == {True}
 
 
@@ -148,21 +149,28 @@ def test_fsdp_generates_as_ddp_does_though_ranks_end_at_different_lengths(train,
 
 
 @pytest.mark.parametrize(
-    ("strategy", "family", "objective", "keys"),
+    ("strategies", "family", "objective", "keys"),
     [
-        ("fsdp", "Qwen3", "pretrain", {"activation_checkpointing": True}),
-        ("fsdp", "Llama 3", "sft", {"lora": {"r": 2}}),
-        ("fsdp", "Llama 3", "pretrain", {"lora": {"r": 2, "modules_to_save": ["lm_head"]}}),
-        ("zero3", "Llama 3", "pretrain", {"lora": {"r": 2, "modules_to_save": ["lm_head"]}}),
+        (["fsdp"], "Qwen3", "pretrain", {"activation_checkpointing": True}),
+        (["fsdp"], "Llama 3", "sft", {"lora": {"r": 2}}),
+        (
+            ["fsdp", "zero3"],
+            "Llama 3",
+            "pretrain",
+            {"lora": {"r": 2, "modules_to_save": ["lm_head"]}},
+        ),
     ],
 )
-def test_sliced_losses_and_compiled_layers_hold_on_shards(train, strategy, family, objective, keys):
+def test_sliced_losses_and_compiled_layers_hold_on_shards(
+    train, strategies, family, objective, keys
+):
     """The backend traces both passes as the default one does, and needs no C++ compiler."""
-    compiling = {"torch_compile_backend": "aot_eager"} if is_fsdp(strategy) else {}
-
     ddp = train("ddp", family, objective, dtype="float32", **keys)[0]
-    sharded = train(strategy, family, objective, dtype="float32", **keys, **compiling)[0]
 
-    assert_alike(sharded, ddp, cosine=0.999, rel=1e-3)
-    assert curve(sharded, "loss") == pytest.approx(curve(ddp, "loss"), rel=1e-4)
-    assert (sharded.details["compiled"], ddp.details["compiled"]) == (bool(compiling), False)
+    for strategy in strategies:
+        compiling = {"torch_compile_backend": "aot_eager"} if is_fsdp(strategy) else {}
+        sharded = train(strategy, family, objective, dtype="float32", **keys, **compiling)[0]
+
+        assert_alike(sharded, ddp, cosine=0.999, rel=1e-3)
+        assert curve(sharded, "loss") == pytest.approx(curve(ddp, "loss"), rel=1e-4)
+        assert (sharded.details["compiled"], ddp.details["compiled"]) == (bool(compiling), False)

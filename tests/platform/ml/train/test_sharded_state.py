@@ -25,7 +25,7 @@ from weightline.ml.models.shards import Shards
 from weightline.ml.train.workload import Workload
 from weightline.store.checkpoints import Save
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded state")]
 
 BASE = {
     "data": {"files": "prose.txt", "validation": 0.1},
@@ -92,8 +92,11 @@ def assert_equal(ours, theirs, atol=0.0):
 
 @pytest.mark.parametrize("name", TRAININGS)
 def test_a_resume_is_exact_on_the_same_layout_and_sees_the_same_batches_on_another(shop, name):
+    base = BASE | {"model": {"depth": 1}} if name == "pretrain" else BASE
+
     def train(*layout):
-        return train_gang(shop, recipe_on(shop, *layout, TRAININGS[name]), batches_and_late_writes)
+        recipe = recipe_on(shop, *layout, TRAININGS[name], base)
+        return train_gang(shop, recipe, batches_and_late_writes)
 
     whole = train("fsdp", 2, 1)
     assert whole.result

@@ -1,22 +1,15 @@
 """Real trainings under each strategy. The strategy enters no key, so each has a lab of its own."""
 
 import json
-import signal
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.lab import Lab, merged, shared_folder, until
-from weightline.store.checkpoints import Checkpoints
+from support.lab import merged, shared_folder
+from support.recovery import SHORT, TWO_RANKS, checkpoints
 
 pytestmark = pytest.mark.slow
-
-TWO_RANKS = {"processes_per_node": 2, "gpus_per_node": 0}
-SHORT = {
-    "train": {"max_steps": 8, "logging_steps": 1, "eval_steps": 4},
-    "checkpoints": {"every_steps": 4, "keep_last": 5},
-}
 
 
 class Trained:
@@ -47,18 +40,9 @@ def train(lab, *, last="weights", **changes):
     return Trained(lab)
 
 
-def checkpoints(lab):
-    attempt = lab.attempt()
-    return Checkpoints(lab.project.store, attempt.key, attempt.task.generation).complete()
-
-
-@pytest.fixture(scope="session")
-def ddp(built_lab, tmp_path_factory):
-    with shared_folder(tmp_path_factory, "ddp") as folder:
-        if not (folder / "lab").exists():
-            train(built_lab.copy_to(folder / "making"), compute=TWO_RANKS)
-            (folder / "making").rename(folder / "lab")
-    return Trained(Lab(folder / "lab"))
+@pytest.fixture
+def ddp(short_on_two_ranks):
+    return Trained(short_on_two_ranks)
 
 
 @pytest.fixture
@@ -71,8 +55,7 @@ def with_op_cache(tmp_path_factory):
 def assert_trains_like(trained, ddp):
     assert trained.manifest.key == ddp.manifest.key
     assert trained.manifest.metrics["attempts"] == 1
-    is_gang = trained.attempt.task.layout.world_size > 1
-    assert (trained.manifest.metrics.get("all_reduce_gb_per_second", 0) > 0) == is_gang
+    assert trained.manifest.metrics["all_reduce_gb_per_second"] > 0
     torch.testing.assert_close(trained.tensors, ddp.tensors, atol=3e-4, rtol=0)
     # Adam would hide a gradient of the wrong scale from the weights.
     for name, points in {"loss": 8, "grad_norm": 8, "validation_loss": 2}.items():
@@ -80,9 +63,10 @@ def assert_trains_like(trained, ddp):
         assert trained.curve(name) == pytest.approx(ddp.curve(name), rel=1e-3)
 
 
-@pytest.mark.parametrize("strategy", ["zero3", "fsdp", "zero1", "zero2", "zero3-offload"])
+@pytest.mark.parametrize("strategy", ["zero3-offload", "fsdp", "zero1"])
 def test_each_strategy_shards_and_trains_like_ddp(lab, ddp, with_op_cache, strategy):
-    shards_weights = strategy not in ("zero1", "zero2")
+    """test_ranks compares `hsdp`, `zero2` and `zero3` with `ddp`, on ranks that need no job."""
+    shards_weights = strategy != "zero1"
     compute = {**TWO_RANKS, **with_op_cache, "strategy": strategy, "micro_batch_size": 1}
 
     trained = train(lab, compute=compute, last="hf_export" if shards_weights else "weights")
@@ -99,13 +83,6 @@ def test_each_strategy_shards_and_trains_like_ddp(lab, ddp, with_op_cache, strat
         assert trained.config["gradient_accumulation_steps"] == 4
         assert '"auto"' not in json.dumps(trained.config)
         assert not trained.files["deepspeed.json"].in_digest
-
-
-@pytest.mark.parametrize("strategy", ["zero3"])
-def test_one_process_is_enough(lab, ddp, strategy):
-    trained = train(lab, compute={"strategy": strategy, "gpus_per_node": 0})
-
-    assert_trains_like(trained, ddp)
 
 
 def test_a_users_file_brings_its_optimizer_schedule_and_precision(lab):
@@ -131,36 +108,3 @@ def test_a_users_file_brings_its_optimizer_schedule_and_precision(lab):
     assert trained.config["gradient_clipping"] == 0.5
     assert trained.config["gradient_accumulation_steps"] == 2
     assert trained.config["optimizer"]["params"]["weight_decay"] == 0.1
-
-
-@pytest.mark.parametrize("strategy", ["zero3"])
-def test_two_nodes_killed_in_the_second_epoch_end_with_the_same_weights(lab, tmp_path, strategy):
-    dataset = Trained(lab).manifest.inputs["dataset"]
-    second_epoch = lab.project.store.require(dataset).metrics["train_tokens"] // (8 * 32) + 2
-    lab.recipe(
-        model={"config": {"attention_dropout": 0.2}},
-        train={"max_steps": second_epoch + 60, "eval_steps": 25},
-        checkpoints={"every_steps": second_epoch},
-        compute={"nodes": 2, "gpus_per_node": 0, "strategy": strategy},
-    )
-    lab.cli("run", "tiny", "--until", "init_checkpoint")
-    calm = lab.copy_to(tmp_path / "calm")
-    calm.cli("run", "tiny", "--until", "weights")
-    expected = Trained(calm).manifest
-
-    run = lab.start("run", "tiny", "--until", "weights")
-    until(lambda: (a := lab.attempt()) and a.key == expected.key and checkpoints(lab), 600)
-    run.send_signal(signal.SIGKILL)
-    lab.close()
-    until(lambda: not lab.workers())
-    step = checkpoints(lab)[-1].step
-    assert second_epoch <= step < second_epoch + 60
-
-    refused = lab.cli("run", "tiny", "--set", "compute.strategy=ddp", code=2).stderr
-    assert f"{strategy} on 2 processes, which ddp on 2" in " ".join(refused.split())
-    assert lab.attempt().number == 1
-
-    lab.cli("run", "tiny", "--until", "hf_export")
-    resumed = Trained(lab).manifest
-    assert resumed.metrics["resumed_from_step"] == step
-    assert resumed.digest == expected.digest
