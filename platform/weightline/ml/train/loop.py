@@ -9,6 +9,7 @@ from weightline.job.build_context import BuildContext
 from weightline.job.node import StoppedEarly
 from weightline.ml.train.callbacks.checkpoint import (
     CheckpointHandover,
+    ResumedFiles,
     SaveSchedule,
     fetch_checkpoint,
     keep_model,
@@ -59,6 +60,8 @@ def train(
     for callback in (peers, divergence, metrics, schedule, master_weights, validation, handover):
         trainer.add_callback(callback)
     trainer.add_callback(NewRandomState(resumed, work))
+    if resumed and work.rank_info.local_rank == 0:
+        trainer.add_callback(ResumedFiles(resume_folder))
     if options.deepspeed:
         trainer.add_callback(ZeroSaves(trainer, bool(params.lora), work))
         if resumed:

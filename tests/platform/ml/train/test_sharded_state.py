@@ -85,6 +85,11 @@ def notes(trained):
     return " ".join(event.data["text"] for event in events if event.kind == "note")
 
 
+def assert_no_node_keeps_what_it_resumed(shop):
+    scratches = list(shop.root.glob("*/gang-*/scratch"))
+    assert scratches and not any((each / "resume").exists() for each in scratches)
+
+
 def assert_equal(ours, theirs, atol=0.0):
     assert ours
     torch.testing.assert_close(ours, theirs, atol=atol, rtol=0)
@@ -109,6 +114,7 @@ def test_a_resume_is_exact_on_the_same_layout_and_sees_the_same_batches_on_anoth
     assert_equal(same.tensors, whole.tensors)
     assert same.result.metrics["tokens"] == whole.result.metrics["tokens"]
     assert "random state" not in notes(same)
+    assert_no_node_keeps_what_it_resumed(shop)
     shards = {file.path for file in saved.files if file.path.endswith(".distcp")}
     for node, rank in enumerate(same.ranks):
         assert rank.fetched & shards == {path for path in shards if f"/__{node}_" in path} != set()
@@ -155,6 +161,7 @@ def test_zero_saves_only_shards_and_resumes_on_any_layout(shop, strategy, change
     assert [each.result.metrics["resumed_from_step"] for each in (same, other)] == [2, 2]
     assert_equal(same.tensors, whole.tensors)
     assert_equal(other.tensors, whole.tensors, atol=close)
+    assert_no_node_keeps_what_it_resumed(shop)
     assert [batches(other, step) for step in (3, 4)] == [batches(whole, step) for step in (3, 4)]
     for node, rank in enumerate(same.ranks):
         (shard,) = (path for path in rank.fetched if path.endswith("optim_states.pt"))

@@ -6,6 +6,7 @@ The last one is the artifact.
 
 import fnmatch
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,17 @@ def fetch_checkpoint(work: BuildContext, peers: Peers, folder: Path) -> Checkpoi
         if not peers.anyone(damaged):
             return checkpoint
     return None
+
+
+class ResumedFiles(TrainerCallback):
+    """Frees the disk of a fetched checkpoint. Add it on one rank of each node, after `Peers`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        # No sooner, since each rank reads its random state only as its first step begins.
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class SaveSchedule(TrainerCallback):
