@@ -22,6 +22,7 @@ from weightline.runtime.worker.faults import CommandFailed, Unfinished, describe
 from weightline.runtime.worker.launcher import AGENT_VARIABLE, SERVER_VARIABLE
 from weightline.runtime.worker.machine import (
     describe_machine,
+    expandable_segments,
     inspect_machine,
     only_gpus,
     require_gpus,
@@ -84,6 +85,9 @@ def _check_machine(node: Node, rank_info: RankInfo) -> None:
     wanted = gpus_to_use(node.task)
     # Before CUDA starts, which reads them once. A user's command inherits them.
     os.environ.update(only_gpus(wanted, os.environ))
+    # vLLM's sleep mode refuses such segments, and its ranks can't share them.
+    if wanted and _is_own_training(node.task) and not _shares_gpus_with_vllm(node.task):
+        os.environ.update(expandable_segments(os.environ))
     machine = inspect_machine(rank_info.uses_gpus)
     if rank_info.local_rank == 0:
         print(f"Node {node.index} on {describe_machine(machine)}", flush=True)
@@ -95,10 +99,18 @@ def _check_machine(node: Node, rank_info: RankInfo) -> None:
 
 def gpus_to_use(task: Task) -> int:
     """On each node. A trainer that saw more than it has processes would start nn.DataParallel."""
-    stage, layout = stage_named(task.stage), task.layout
-    if stage.trains and not stage.back_end_of(task).starts_own_processes(task):
-        return min(layout.gpus_per_node, layout.processes_per_node)
-    return layout.gpus_per_node
+    if _is_own_training(task):
+        return min(task.layout.gpus_per_node, task.layout.processes_per_node)
+    return task.layout.gpus_per_node
+
+
+def _is_own_training(task: Task) -> bool:
+    stage = stage_named(task.stage)
+    return stage.trains and not stage.back_end_of(task).starts_own_processes(task)
+
+
+def _shares_gpus_with_vllm(task: Task) -> bool:
+    return task.options.get("arguments", {}).get("vllm_mode") == "colocate"
 
 
 def _beat(report: Reporter) -> None:

@@ -1,7 +1,6 @@
 """Sets a process up for its GPU or CPU, and settles the precision that it computes in."""
 
 import ctypes
-import os
 import platform
 from typing import Any
 
@@ -14,7 +13,6 @@ from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import trains_loaded_weights
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def use_device(
@@ -27,7 +25,6 @@ def use_device(
         # The weights that learn are in float32, so it takes autocast to compute in bfloat16.
         in_bf16 |= params.loading.dtype == "bfloat16" and trains_loaded_weights(params.lora)
         return {"use_cpu": True, "bf16": in_bf16 and not in_fp16, "dataloader_pin_memory": False}
-    _use_expandable_segments(options)
     torch.cuda.set_device(rank_info.local_rank)
     return {
         "bf16": torch.cuda.is_bf16_supported(including_emulation=False) and not in_fp16,
@@ -35,16 +32,6 @@ def use_device(
         "dataloader_pin_memory": True,
         "accelerator_config": {"non_blocking": True},
     }
-
-
-def _use_expandable_segments(options: TrainingOptions) -> None:
-    """Batches of changing lengths would fragment the GPU's memory. Call it before CUDA starts.
-
-    vLLM's sleep mode refuses the setting, and its ranks can't share such memory.
-    """
-    has_vllm = options.arguments.get("vllm_mode") == "colocate"
-    if not (has_vllm or any(name in os.environ for name in _ALLOCATOR_VARIABLES)):
-        os.environ[_ALLOCATOR_VARIABLES[0]] = "expandable_segments:True"
 
 
 def cpu_has_bf16() -> bool:

@@ -15,6 +15,7 @@ from weightline.base.units import format_bytes
 from weightline.store.manifest import Machine
 
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+_ALLOCATOR = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def host_name() -> str:
@@ -36,8 +37,14 @@ def only_gpus(count: int, env: Mapping[str, str]) -> dict[str, str]:
     return {name: ",".join(listed_gpus(text)[:count]) for name, text in given.items()}
 
 
+def expandable_segments(env: Mapping[str, str]) -> dict[str, str]:
+    """The variable that keeps batches of changing lengths from fragmenting a GPU's memory."""
+    is_settled = any(name in env for name in _ALLOCATOR)
+    return {} if is_settled else {_ALLOCATOR[0]: "expandable_segments:True"}
+
+
 def inspect_machine(with_gpus: bool) -> Machine:
-    """Importing torch takes seconds, so only a task with GPUs does."""
+    """Importing torch takes seconds, so only a task with GPUs does. That starts CUDA."""
     versions = {"weightline": __version__, "python": platform.python_version()}
     for name in ("torch", "transformers"):
         with contextlib.suppress(PackageNotFoundError):

@@ -1,6 +1,5 @@
 """How a process is set up for DDP and its GPU. Where a GPU is needed, the call is only recorded."""
 
-import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +10,6 @@ from peft import LoraConfig, get_peft_model
 from support.families import save_family, tiny_model
 from weightline.job.build_context import RankInfo
 from weightline.ml.models import loading
-from weightline.ml.train import device
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.strategies.ddp import may_leave_parameters_unused
@@ -50,26 +48,3 @@ def test_under_ddp_a_model_is_loaded_straight_onto_the_ranks_gpu(tmp_path):
         setup.load_reference()
 
     assert load.call_args.kwargs["device_map"] == {"": 1}
-
-
-@pytest.mark.parametrize(
-    ("given", "arguments", "added"),
-    [
-        ({}, {}, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
-        ({}, {"vllm_mode": "colocate"}, {}),
-        ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, {}, {}),
-        ({"PYTORCH_CUDA_ALLOC_CONF": ""}, {}, {}),
-    ],
-)
-def test_segments_expand_unless_vllm_or_the_user_is_in_the_way(given, arguments, added):
-    when_cuda_starts = {}
-
-    with (
-        mock.patch.dict(os.environ, given, clear=True),
-        mock.patch.object(torch.cuda, "set_device", lambda _: when_cuda_starts.update(os.environ)),
-        mock.patch.object(torch.cuda, "is_bf16_supported"),
-    ):
-        options = TrainingOptions(micro_batch_size=1, arguments=arguments)
-        device.use_device(PARAMS, options, SECOND_GPU)
-
-    assert when_cuda_starts == given | added

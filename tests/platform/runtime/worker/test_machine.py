@@ -39,7 +39,7 @@ def test_a_trainer_sees_one_gpu_for_each_process_and_others_those_asked_for(
     def inspect_machine(_):
         return Machine(host="h", gpus=["H100" for _ in listed_gpus(os.environ[CUDA])])
 
-    monkeypatch.setenv(CUDA, "4,5,6,7")
+    monkeypatch.setattr(os, "environ", {CUDA: "4,5,6,7"})
     monkeypatch.setattr(rank_main, "inspect_machine", inspect_machine)
     layout, made = Layout(gpus_per_node=2), Provenance(recipe="r")
     node = mock.Mock(
@@ -50,3 +50,40 @@ def test_a_trainer_sees_one_gpu_for_each_process_and_others_those_asked_for(
 
     assert os.environ[CUDA] == seen
     assert node.attempt.record_machine.call_args.args[1].gpus == ["H100"] * 2  # For the cost.
+
+
+@pytest.mark.parametrize(
+    ("given", "params", "arguments", "added"),
+    [
+        ({}, {}, {}, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        ({}, {}, {"vllm_mode": "colocate"}, {}),
+        ({}, {"command": []}, {}, {}),
+        ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, {}, {}, {}),
+        ({"PYTORCH_CUDA_ALLOC_CONF": ""}, {}, {}, {}),
+    ],
+)
+def test_segments_expand_from_cudas_start_unless_vllm_or_the_user_is_in_the_way(
+    monkeypatch, given, params, arguments, added
+):
+    """Torch's allocator reads its variables once, when the GPUs are first looked at."""
+    when_cuda_starts = {}
+
+    def inspect_machine(_):
+        when_cuda_starts.update(os.environ)
+        return Machine(host="h", gpus=["H100"])
+
+    monkeypatch.setattr(os, "environ", dict(given))
+    monkeypatch.setattr(rank_main, "inspect_machine", inspect_machine)
+    task = Task(
+        stage="weights",
+        version=1,
+        key="k",
+        params=params,
+        options={"arguments": arguments},
+        layout=Layout(gpus_per_node=1),
+        made=Provenance(recipe="r"),
+    )
+
+    rank_main._check_machine(mock.Mock(task=task), RankInfo(uses_gpus=True))
+
+    assert when_cuda_starts == given | added | {CUDA: "0"}
