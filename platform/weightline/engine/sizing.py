@@ -125,8 +125,9 @@ class Sizer:
                 server = requests_for(wanted, alone, cluster, self._room(cluster, alone))
         room = self._room(cluster, layout)
         derived = Derived(ranks=requests_for(needs, layout, cluster, room), server=server)
-        allowed = placement.compute.grace_period or _within_limits(grace, placement, room)
-        size = Size(layout, derived, allowed, placement.compute.grace_period is None)
+        written = placement.compute.grace_period
+        allowed = _within_limits(grace, placement, room) if written is None else written
+        size = Size(layout, derived, allowed, written is None)
         for is_certain, text in _objections(decision, needs, room):
             is_refused = is_certain and not self._has_run(decision)
             (size.refusals if is_refused else size.warnings).append(text)

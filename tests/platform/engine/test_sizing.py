@@ -178,6 +178,13 @@ def test_the_warning_of_a_time_limit_leaves_time_to_train(empty_lab, cluster, co
     assert f"--signal=URG@{seconds}\n" in jobs(empty_lab, cluster, **compute)["weights"]
 
 
+def test_a_grace_period_of_zero_is_kept_with_a_warning(empty_lab):
+    size = sizes(empty_lab, VERTEX, grace_period="0s")["weights"]
+
+    assert (size.grace_seconds, size.is_grace_derived) == (0, False)
+    assert any("set compute.grace_period" in text for text in size.warnings)
+
+
 def test_plan_says_which_figures_are_derived(empty_lab):
     large(empty_lab, KUBERNETES, stages={"dataset": {"memory": "3GB", "grace_period": "5m"}})
     words = ["plan", "tiny", "--until", "dataset", "--project", str(empty_lab.root)]
