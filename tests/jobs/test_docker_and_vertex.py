@@ -36,7 +36,7 @@ def test_dry_runs_need_no_docker_credentials_or_extra_and_print_no_secret(empty_
         "n2-standard-4",
         "a3-highgpu-8g",
     ]
-    assert "deploy" not in dataset["services"]["node-0"]
+    assert dataset["services"]["node-0"]["deploy"]["resources"]["reservations"].keys() == {"memory"}
     (device,) = weights["services"]["node-0"]["deploy"]["resources"]["reservations"]["devices"]
     assert len(device["device_ids"]) == 8
 

@@ -67,7 +67,9 @@ class DryRun:
         cluster, size = placement.cluster, self._sizer.size(decision)
         if decision.status == "build":
             decision.back_end.check_layout(decision.recipe, placement.layout)
-            self._warn(*filter(None, [decision.objection]), *size.refusals, *size.warnings)
+            # Sizes for machines that the cluster lacks would only point away from the cause.
+            objection = decision.objection
+            self._warn(*([objection] if objection else [*size.refusals, *size.warnings]))
 
         # A job only names its task, so the parameters, which may be unknown, don't show in it.
         task = Task(
