@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from weightline.base.errors import InputError, StageFailed, require_extra
 from weightline.job.build_context import RankInfo
 from weightline.job.stage import Params
+from weightline.ml.kernels_internals import only_requested_kernels
 from weightline.ml.models.parts import in_tower
 from weightline.recipe.library_names import image_text_architectures
 from weightline.recipe.recipe import Recipe
@@ -90,7 +91,7 @@ def load_model(
             raise InputError(f"The model's {fault}")
     model_type = config.get("model_type") if isinstance(config, dict) else None
     try:
-        with quietly():
+        with quietly(), only_requested_kernels(attn_implementation, trust_remote_code):
             model, found = (model_class or auto_class(model_type)).from_pretrained(
                 folder,
                 dtype=dtype,
