@@ -61,6 +61,13 @@ def cores_for(layout: Layout) -> int:
     return each * layout.processes_per_node
 
 
+def cores_for_model(model: ModelSize) -> int:
+    """To convert, merge and hash its tensors, and to run it once."""
+    if model.parameters > 20e9:
+        return 16
+    return 8 if model.parameters > 1e9 else CORES_PER_PROCESS
+
+
 def cores_for_text(size: int) -> int:
     """A core tokenizes a few megabytes a second."""
     return 8 if size > GB else CORES_PER_PROCESS

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightline.job.build_context import BuildContext
-from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale
+from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale, cores_for_model
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -112,7 +112,7 @@ class HfExport(Stage[ExportParams]):
             disk = scale.on_disk(start) + model.loaded + start
         else:
             disk = scale.on_disk(start + 4 * model.parameters) + start
-        return Needs(CORES_PER_PROCESS, TORCH_BYTES + 5 * model.largest_part, disk)
+        return Needs(cores_for_model(model), TORCH_BYTES + 5 * model.largest_part, disk)
 
     def build(self, params: ExportParams, work: BuildContext) -> Metrics:
         from weightline.ml.export.folder import export

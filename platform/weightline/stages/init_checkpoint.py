@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from weightline.job.build_context import BuildContext
-from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale
+from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale, cores_for_model
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -39,6 +39,7 @@ from weightline.stages.external.stage_selection import (
     opaque_folder,
 )
 from weightline.stages.parent_checkpoint import saved_files
+from weightline.store.cache import DEFAULT_LIMIT
 from weightline.store.manifest import Input, Manifest, Metrics, StoredFile
 from weightline.store.store import Store
 
@@ -140,13 +141,16 @@ class InitCheckpoint(Stage[InitParams]):
         """Random weights are made whole. Those of an existing model pass through part by part."""
         if (model := scale.model()) is None:
             return Needs(CORES_PER_PROCESS)
-        if recipe.model.source:
-            files = scale.bytes_of("parent") or model.loaded
-            return Needs(CORES_PER_PROCESS, TORCH_BYTES + 3 * model.largest_part, disk=files)
-        size = model.loaded
-        return Needs(
-            CORES_PER_PROCESS, TORCH_BYTES + size, size, least_memory=size, least_disk=size
-        )
+        cores, size = cores_for_model(model), model.loaded
+        if not recipe.model.source:
+            return Needs(cores, TORCH_BYTES + size, size, least_memory=size, least_disk=size)
+        files: float = scale.bytes_of("parent") or size
+        if (parent := recipe.model.parent) and parent.step:
+            # At most two copies in float32: the shards' weights, and the joined model. ZeRO's
+            # shards are three times as large, and pass through the cache.
+            copy = 4 * model.parameters
+            files = 2 * copy + scale.on_disk(min(3 * copy, DEFAULT_LIMIT))
+        return Needs(cores, TORCH_BYTES + 3 * model.largest_part, disk=files)
 
     def build(self, params: InitParams, work: BuildContext) -> Metrics:
         from weightline.ml.models.initial import copy_existing, write_probe, write_random

@@ -16,12 +16,14 @@ from weightline.engine.materialize import Materializer
 from weightline.engine.plan import make_plan
 from weightline.engine.resolver import Resolver
 from weightline.engine.sizing import Sizer, requests_for
-from weightline.job.needs import Needs
+from weightline.job.needs import GB, ModelSize, Needs, Scale
 from weightline.job.task import Derived, Layout, Resources, Task
 from weightline.runtime.clusters import cluster_settings
 from weightline.runtime.clusters.base import NodeSize, Room
 from weightline.runtime.clusters.kubernetes.cluster import KubernetesCluster
 from weightline.runtime.clusters.local import LocalCluster
+from weightline.stages import stage_named
+from weightline.store.cache import DEFAULT_LIMIT
 from weightline.store.manifest import Provenance
 from weightline_jobs.cli.commands import app
 
@@ -71,6 +73,7 @@ def test_every_pod_requests_what_its_stage_needs_and_gets_no_new_limit(empty_lab
     memory = {stage: int(each["requests"]["memory"][:-2]) for stage, each in asked.items()}
     assert memory["tokenizer"] < 4 and memory["init_checkpoint"] > 22 and memory["weights"] > 44
     assert asked["dataset"]["requests"]["cpu"] == "7"
+    assert {asked[stage]["requests"]["cpu"] for stage in ("init_checkpoint", "hf_export")} == {"2"}
     assert pods["weights"]["terminationGracePeriodSeconds"] > 440  # Over 44 GB, at 100 MB/s.
     assert pods["evaluation"]["terminationGracePeriodSeconds"] == 120
 
@@ -152,7 +155,7 @@ def test_run_refuses_what_this_machine_cannot_hold_but_not_a_written_figure(empt
 def test_vertex_gets_a_machine_and_a_disk_that_hold_the_stage(empty_lab):
     pools = {
         stage: yaml.safe_load(job)["jobSpec"]["workerPoolSpecs"][0]
-        for stage, job in jobs(empty_lab, VERTEX).items()
+        for stage, job in jobs(empty_lab, VERTEX, stages={"init_checkpoint": {"cpus": 2}}).items()
     }
 
     assert pools["tokenizer"]["machineSpec"]["machineType"] == "n2-standard-4"
@@ -183,6 +186,19 @@ def test_a_grace_period_of_zero_is_kept_with_a_warning(empty_lab):
 
     assert (size.grace_seconds, size.is_grace_derived) == (0, False)
     assert any("set compute.grace_period" in text for text in size.warnings)
+
+
+def test_a_start_from_a_saved_step_has_disk_for_the_shards_and_the_joined_model(empty_lab):
+    large(empty_lab, KUBERNETES)
+    disks = {}
+    for name, source in {"late": "recipe:tiny", "early": "recipe:tiny@5"}.items():
+        empty_lab.recipe(name, base=LARGE | {"model": {"from": source}})
+        recipe = Resolver(empty_lab.project, name).recipe(name)
+        model = ModelSize(parameters=70 * GB, loaded=140 * GB, largest_part=4 * GB)
+        scale = Scale(Layout(), lambda _: 140 * GB, lambda model=model: model)
+        disks[name] = stage_named("init_checkpoint").needs(recipe, scale).disk
+
+    assert disks == {"late": 140 * GB, "early": (280 + 280) * GB + DEFAULT_LIMIT}
 
 
 def test_plan_says_which_figures_are_derived(empty_lab):
