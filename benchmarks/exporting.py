@@ -42,7 +42,8 @@ def measure(bench: Bench) -> Iterator[Figure]:
         return float(python("-m", __name__, side, bench.folder).split()[-1])
 
     pairs = bench.pairs(lambda: peak("ours"), lambda: peak("whole"), repeats=1)
-    yield Figure("merging and checking", "the same with a whole model", pairs, "MB", at_most=0.3)
+    most = None if bench.quick else 0.3  # Of two layers, one is much of the model.
+    yield Figure("merging and checking", "the same with a whole model", pairs, "MB", at_most=most)
 
 
 def _ours(base: Path, adapter: Path, scratch: Path) -> None:

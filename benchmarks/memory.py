@@ -150,7 +150,7 @@ def compare_with_trainings(what, names):
         write_data(root)
         for name in names or CASES:
             cells = (
-                f"{pair[0] / 1e6:,.0f} | {pair[1] / pair[0] - 1:+.1%}" if pair else " | "
+                f"{pair[0] / 1e6:,.0f} | {pair[1] / pair[0] - 1:+.1%}" if pair else "none | none"
                 for pair in measure(root, what, *CASES[name])
             )
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
