@@ -13,7 +13,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Pr
 from transformers.integrations import hub_kernels
 
 from weightline.base.errors import InputError
-from weightline.ml.kernels_internals import keep_bitsandbytes_off_the_hub, only_requested_kernels
+from weightline.ml.models.kernels_internals import (
+    keep_bitsandbytes_off_the_hub,
+    only_requested_kernels,
+)
 from weightline.ml.models.loading import load_model
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from weightline.base.errors import InputError, StageFailed, require_extra
 from weightline.job.build_context import RankInfo
 from weightline.job.stage import Params
-from weightline.ml.kernels_internals import only_requested_kernels
+from weightline.ml.models.kernels_internals import only_requested_kernels
 from weightline.ml.models.parts import in_tower
 from weightline.recipe.library_names import image_text_architectures
 from weightline.recipe.recipe import Recipe
