@@ -268,8 +268,10 @@ def _seconds_to_save(known: Estimate) -> float:
     step = (known.hours or 0) * 3600 / steps_left if steps_left > 0 else 0
     size = (known.checkpoint_per_node_gb or 0) * GB
     saving = _SECONDS_TO_HEAR + step + size / _WRITTEN_PER_SECOND
+    # The stop may come just as the upload of the checkpoint before begins.
+    uploading = 2 * size / _UPLOADED_PER_SECOND
     # An agent leaves the last quarter for the upload, however little that has to do.
-    return max(saving + size / _UPLOADED_PER_SECOND, saving * 4 / 3)
+    return max(saving + uploading, saving * 4 / 3)
 
 
 def _within_limits(seconds: float, placement: Placement, room: Room | None) -> float:

@@ -74,7 +74,7 @@ def test_every_pod_requests_what_its_stage_needs_and_gets_no_new_limit(empty_lab
     assert memory["tokenizer"] < 4 and memory["init_checkpoint"] > 22 and memory["weights"] > 44
     assert asked["dataset"]["requests"]["cpu"] == "7"
     assert {asked[stage]["requests"]["cpu"] for stage in ("init_checkpoint", "hf_export")} == {"2"}
-    assert pods["weights"]["terminationGracePeriodSeconds"] > 440  # Over 44 GB, at 100 MB/s.
+    assert pods["weights"]["terminationGracePeriodSeconds"] > 880  # Twice 44 GB, at 100 MB/s.
     assert pods["evaluation"]["terminationGracePeriodSeconds"] == 120
 
 
