@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from weightline.ml.train.device import keep_freed_memory
+from weightline.base.heap import keep_freed_memory
 from weightline.ml.train.speed_ups.sliced_loss import slice_loss
 
 ON_GPU = torch.cuda.is_available()

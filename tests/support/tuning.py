@@ -50,6 +50,6 @@ def train_here(workshop, recipe, stage="weights"):
     with (
         mock.patch.object(Weights, "request", fitted),
         mock.patch.dict(os.environ),
-        mock.patch("weightline.ml.train.device.keep_freed_memory"),  # It would outlast the test.
+        mock.patch("weightline.base.heap.keep_freed_memory"),  # It would outlast the test.
     ):
         return workshop.build(recipe, stage)

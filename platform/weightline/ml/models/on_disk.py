@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from weightline.base.heap import return_freed_memory
 from weightline.ml.models.loading import load_model
 from weightline.ml.models.stored_tensor import Scratch, left_in_files
 
@@ -23,6 +24,7 @@ def load_on_disk(folder: Path, scratch: Scratch, **options: Any) -> Any:
             return on_disk
         return None
 
+    return_freed_memory()
     with contextlib.ExitStack() as stack:
         stack.enter_context(register_module_parameter_registration_hook(stored))
         if not _is_quantized(folder):  # Its kernels need the very memory, as the hub's do.

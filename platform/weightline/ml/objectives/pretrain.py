@@ -31,9 +31,9 @@ class Pretrain(Objective):
     def make_trainer(self, setup: Setup) -> Any:
         from transformers import Trainer, TrainingArguments
 
+        from weightline.base.heap import keep_freed_memory
         from weightline.ml.data.pretraining.samples import TrainingSamples, validation_windows
         from weightline.ml.models.loading import is_stock
-        from weightline.ml.train.device import keep_freed_memory
         from weightline.ml.train.lora import with_adapter
         from weightline.ml.train.speed_ups.reading_ahead import ReadingAhead
         from weightline.ml.train.speed_ups.sliced_loss import slice_loss

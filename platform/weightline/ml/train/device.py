@@ -1,7 +1,5 @@
 """Sets a process up for its GPU or CPU, and settles the precision that it computes in."""
 
-import ctypes
-import platform
 from typing import Any
 
 import torch
@@ -11,8 +9,6 @@ from transformers.utils import is_torch_tf32_available
 from weightline.job.build_context import RankInfo
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import trains_loaded_weights
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def use_device(
@@ -37,17 +33,6 @@ def use_device(
 def cpu_has_bf16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next step faults it in again.
-
-    Only for steps of one shape: with changing ones, the heap would fill with holes.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 class MasterWeights(TrainerCallback):
