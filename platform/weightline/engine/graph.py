@@ -73,7 +73,6 @@ def build_order(
 
     def add(ref: StageRef) -> None:
         if ref not in order:
-            _check_parent_step(recipe_named, recipe_named(ref.recipe))
             upstreams = inputs_of(recipe_named(ref.recipe), stage_named(ref.stage)).values()
             for upstream in sorted(upstreams, key=lambda each: STAGE_NAMES.index(each.stage)):
                 _check_parent_has(recipe_named, ref, upstream)
@@ -99,13 +98,3 @@ def _check_parent_has(
         key = next(key for key, name in child.parents.items() if name == parent.name)
         why = stage.why_absent(parent) or "it names none. Add one."
         raise child.error(key, f"names {parent.name}, which has no {upstream.stage}: {why}")
-
-
-def _check_parent_step(recipe_named: Callable[[str], Recipe], recipe: Recipe) -> None:
-    parent = recipe.model.parent
-    if parent and parent.step and recipe_named(parent.name).train.lora:
-        raise recipe.error(
-            "model.from",
-            f"names step {parent.step} of {parent.name}, whose checkpoints hold only a LoRA "
-            f"adapter. Use recipe:{parent.name}, which is the finished model with it merged in.",
-        )

@@ -20,6 +20,7 @@ from weightline.engine.trainings import Trainings
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.job.observer import Observer
+from weightline.job.saved_weights import CHECKPOINT, publish_saved_weights
 from weightline.job.stage import StageRef
 from weightline.job.task import Outcome, Task, Timeline
 from weightline.runtime.lease import building
@@ -109,8 +110,10 @@ class Materializer:
         manifest, built = self._obtain(ref, observer)
 
         resolver.resolved[ref] = manifest
-        settings = resolver.settings(ref)
         slot, artifact = resolver.slot(ref), manifest.as_input()
+        if CHECKPOINT in manifest.details:  # The recipe has no model for its history yet.
+            return Materialized(ref, "reused", manifest, store.uri(manifest), None, slot.partition)
+        settings = resolver.settings(ref)
         resolver.history.append(
             Entry(slot=slot, artifact=artifact, folder=manifest.folder, settings=settings)
         )
@@ -143,9 +146,9 @@ class Materializer:
             raise decision.refusal or resolver.outdated(ref)
         resolver.local_files.save()
         if not decision.stage.trains:
-            return self._reuse_or_build(decision, observer)
+            return self.reuse_or_build(decision, observer)
         with self.trainings.retaining(decision.resolved, observer) as pruning_observer:
-            return self._reuse_or_build(decision, pruning_observer)
+            return self.reuse_or_build(decision, pruning_observer)
 
     def _keep(self, decision: Decision, observer: Observer) -> Manifest:
         assert decision.manifest
@@ -156,15 +159,17 @@ class Materializer:
             )
         else:
             use_manifest(self.resolver.store, decision.ref.stage, decision.manifest.key)
+        if decision.kept == "stopped":
+            observer.note(f"{decision.ref.recipe} is {decision.reason}.")
         return decision.manifest
 
     def _build_variants(self, ref: StageRef, observer: Observer) -> None:
         for role, variant in self.resolver.variants(ref, fetching=True).items():
             if not use_manifest(self.resolver.store, variant.stage.name, variant.key):
                 observer.note(f"First, the {variant.stage.name} of the {role} on the same data.")
-                self._reuse_or_build(decide_by_key(self.resolver, variant), observer)
+                self.reuse_or_build(decide_by_key(self.resolver, variant), observer)
 
-    def _reuse_or_build(self, decision: Decision, observer: Observer) -> tuple[Manifest, bool]:
+    def reuse_or_build(self, decision: Decision, observer: Observer) -> tuple[Manifest, bool]:
         assert decision.resolved
         store, stage, key = self.resolver.store, decision.stage, decision.resolved.key
         # Since the decision, another run may have built it, or `gc` may have removed it.
@@ -188,6 +193,9 @@ class Materializer:
     def _build(self, decision: Decision, observer: Observer) -> tuple[Manifest, bool]:
         assert decision.resolved
         resolver, task = self.resolver, decision.task(self.dagster_run_id, self._clear_cache)
+        for given in decision.resolved.inputs.values():
+            if CHECKPOINT in given.details:
+                publish_saved_weights(resolver.store, given)
         shared = SharedFiles(resolver.store)
         attached = [file for files in task.attachments.values() for file in files]
         in_parallel(lambda file: resolver.local_files.copy_to_store(file, shared), attached)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
 from weightline.engine.estimate.training import with_options_that_fit
+from weightline.engine.graph import build_order, inputs_of
 from weightline.engine.partitions import label
 from weightline.engine.placement import Placement
 from weightline.engine.resolver import ResolvedStage, Resolver
@@ -43,8 +44,10 @@ class Decision:
     refusal: InputError | None = None
     """What is wrong with the recipe or its inputs. `preflight` looks further."""
     has_variants: bool = False
-    kept: Literal["frozen", "pinned"] | None = None
+    kept: Literal["frozen", "pinned", "stopped"] | None = None
     """Why the artifact is reused, whatever its recipe and sources now say."""
+    runs_here: bool = False
+    """Whether this process builds it, though the stage usually has a job."""
 
     @property
     def status(self) -> Literal["build", "reused"]:
@@ -74,7 +77,7 @@ class Decision:
     @functools.cached_property
     def placement(self) -> Placement | None:
         """None for a stage that runs in the orchestrator, and so has no job."""
-        if self.stage.runs_on == "orchestrator":
+        if self.runs_here or self.stage.runs_on == "orchestrator":
             return None
         return self.resolver.clusters.place(self.recipe, self.stage)
 
@@ -157,8 +160,27 @@ def _decide(resolver: Resolver, ref: StageRef, to_build: Collection[StageRef]) -
         if resolver.store.manifest(variant.stage.name, variant.key) is None:
             reason = f"needs an {variant.stage.name} of the {role}"
             return Decision(resolver, ref, reason, has_variants=True)
-    decision = decide_by_key(resolver, resolver.resolve(ref, variants))
-    return replace(decision, has_variants=bool(variants))
+    resolved = resolver.resolve(ref, variants)
+    if saved := _only_step_needed(resolver, ref, resolved):
+        reason = f"unfinished; only its step {saved.metrics['steps']} is needed"
+        return Decision(resolver, ref, reason, saved, kept="stopped")
+    return replace(decide_by_key(resolver, resolved), has_variants=bool(variants))
+
+
+def _only_step_needed(
+    resolver: Resolver, ref: StageRef, resolved: ResolvedStage
+) -> Manifest | None:
+    """An ancestor's training that was given up is not taken up again for a step that it has."""
+    if not resolved.stage.trains or resolver.target in (None, ref.recipe):
+        return None
+    if resolver.store.manifest(ref.stage, resolved.key):
+        return None
+    consumers = [
+        each
+        for each in build_order(resolver.recipe, resolver.target)
+        if ref in inputs_of(resolver.recipe(each.recipe), stage_named(each.stage)).values()
+    ]
+    return resolver.stopped_at_wanted_step(resolved, *consumers) if len(consumers) == 1 else None
 
 
 def decide_by_key(resolver: Resolver, resolved: ResolvedStage) -> Decision:

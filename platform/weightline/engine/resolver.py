@@ -24,6 +24,7 @@ from weightline.engine.graph import inputs_of, provider
 from weightline.engine.partitions import continued_export, frozen_artifacts, label
 from weightline.engine.placement import Clusters
 from weightline.engine.project import NO_OVERRIDES, Project
+from weightline.job.saved_weights import saved_weights
 from weightline.job.stage import PlanContext, Request, Role, Stage, StageRef
 from weightline.job.task import last_attempt
 from weightline.ml.data.sources.emptiness import is_skipped, lost_files, own_entries
@@ -185,6 +186,13 @@ class Resolver:
         request = back_end.request(recipe, inputs, self._context(ref))
         return ResolvedStage(recipe, stage, inputs, request)
 
+    def with_inputs(self, ref: StageRef, inputs: dict[str, Manifest]) -> ResolvedStage:
+        """The stage as the recipe asks for it, but on other inputs than the recipe's own."""
+        recipe, stage = self.recipe(ref.recipe), stage_named(ref.stage)
+        raise_together(stage.back_end(recipe).problems(recipe))
+        request = stage.back_end(recipe).request(recipe, inputs, self._context(ref))
+        return ResolvedStage(recipe, stage, inputs, request)
+
     def variants(self, ref: StageRef, fetching: bool = False) -> dict[str, ResolvedStage]:
         """What the stage needs beyond its upstream assets, by role."""
         recipe, found = self.recipe(ref.recipe), {}
@@ -209,6 +217,20 @@ class Resolver:
         if pinned := self._pinned(ref):
             self._require_still_there(ref, pinned)
         return pinned
+
+    def stopped_at_wanted_step(self, training: ResolvedStage, by: StageRef) -> Manifest | None:
+        """The checkpoint that `by` starts from, if this training was given up after saving it."""
+        parent, attempt = (
+            self.recipe(by.recipe).model.parent,
+            last_attempt(self.store, training.key),
+        )
+        outcome = attempt and attempt.outcome()
+        if not (parent and attempt and outcome and outcome.final and outcome.cause != "finished"):
+            return None
+        saved = Checkpoints(self.store, training.key, attempt.task.generation).complete()
+        found = {each.step: each for each in saved}.get(parent.step or 0)
+        is_its_parent = parent.name == training.recipe.name and stage_named(by.stage).continues
+        return saved_weights(attempt.task, found) if found and is_its_parent else None
 
     def check_resumed_sources(self, resolved: ResolvedStage) -> None:
         """The same stop for a run that leaves `corpus` out, and so never asked for the pin."""
@@ -292,6 +314,10 @@ class Resolver:
     def _upstream(self, ref: StageRef, needed_by: StageRef) -> Manifest:
         if ref not in self.resolved:
             if (manifest := self._unselected(ref)) is None:
+                if stage_named(ref.stage).trains and (
+                    saved := self.stopped_at_wanted_step(self.resolve(ref), needed_by)
+                ):
+                    return saved
                 built = self.history.current(self.slot(ref))
                 state = "no longer matches its recipe or inputs" if built else "is not built yet"
                 raise InputError(

@@ -53,10 +53,30 @@ class Artifact:
         """Files that belong with this artifact but are no part of it, such as a checkpoint's."""
         return Artifact(files, self._store, self._cache, self._folder.with_suffix(".beside"))
 
+    def laid_out(self, folder: Path) -> "Artifact":
+        """The same artifact, but with the files that this process has put into a folder."""
+        return _LaidOut(self.manifest, self._store, self._cache, self._folder, folder)
+
     def upstream(self, role: str) -> "Artifact":
         """One of the inputs that this artifact was made from."""
         manifest = self._store.require(self.manifest.inputs[role])
         return Artifact(manifest, self._store, self._cache, self._folder.with_name(manifest.key))
+
+
+class _LaidOut(Artifact):
+    def __init__(
+        self, manifest: Manifest, store: Store, cache: FileCache, folder: Path, local: Path
+    ) -> None:
+        super().__init__(manifest, store, cache, folder)
+        self._local = local
+        sizes = {path.name: path.stat().st_size for path in local.iterdir() if path.is_file()}
+        self.files = {name: StoredFile(path=name, size=size) for name, size in sizes.items()}
+
+    def fetch(self, path: str) -> Path:
+        return self._local / path
+
+    def folder(self) -> Path:
+        return self._local
 
 
 @dataclass

@@ -26,7 +26,7 @@ from weightline.stages.external.stage_selection import (
     exports,
     why_no_export,
 )
-from weightline.store.manifest import Manifest, Metrics
+from weightline.store.manifest import Manifest, Metrics, StoredFile
 
 
 class ExportParams(Params):
@@ -117,6 +117,12 @@ class HfExport(Stage[ExportParams]):
     def build(self, params: ExportParams, work: BuildContext) -> Metrics:
         from weightline.ml.export.folder import export
 
+        if files := work.options.get("checkpoint"):
+            from weightline.ml.models.saved_step import as_finished
+
+            saved = work.inputs["weights"].beside(list(map(StoredFile.model_validate, files)))
+            weights = as_finished(work.inputs["weights"], saved, params.trust_remote_code, work)
+            work = replace(work, inputs={**work.inputs, "weights": weights})
         metrics = export(work, params.trust_remote_code, params.like_source)
         if params.chat_defaults_in_template:
             weights = work.inputs["weights"]

@@ -1,6 +1,5 @@
 """The `init_checkpoint` stage: the weights that training starts from."""
 
-import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ from weightline.ml.models.pretrained import (
     pretrained_problems,
     pretrained_request,
 )
-from weightline.ml.models.sharded_files import sharded_weights
+from weightline.ml.models.sharded_files import files_of_the_model
 from weightline.ml.models.tokenizer_files import sample_of_tokens
 from weightline.recipe.recipe import Recipe
 from weightline.stages.external.adapters import adapter_named
@@ -40,11 +39,8 @@ from weightline.stages.external.stage_selection import (
 )
 from weightline.stages.parent_checkpoint import saved_files
 from weightline.store.cache import DEFAULT_LIMIT
-from weightline.store.manifest import Input, Manifest, Metrics, StoredFile
+from weightline.store.manifest import Input, Manifest, Metrics
 from weightline.store.store import Store
-
-# Of a checkpoint. The optimizer's state is several times as large, and is left where it can be.
-_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "*.py")
 
 
 class RandomWeights(Params):
@@ -150,6 +146,8 @@ class InitCheckpoint(Stage[InitParams]):
             # shards are three times as large, and pass through the cache.
             copy = 4 * model.parameters
             files = 2 * copy + scale.on_disk(min(3 * copy, DEFAULT_LIMIT))
+            if recipe.other(parent.name).train.lora:  # Merging takes what it takes an export.
+                return Needs(cores, TORCH_BYTES + 5 * model.largest_part, disk=files)
         return Needs(cores, TORCH_BYTES + 3 * model.largest_part, disk=files)
 
     def build(self, params: InitParams, work: BuildContext) -> Metrics:
@@ -184,13 +182,9 @@ def _from_checkpoint(
     # An outside trainer's checkpoint keeps its folder.
     folder = adapter_named(weights.params.get("adapter")).path_of(Path(), params.step or 0)
     renamed = [f.model_copy(update={"path": f.path.removeprefix(f"{folder}/")}) for f in saved]
-    shards = set(sharded_weights([file.path for file in renamed]))
-    files = [file.model_dump() for file in renamed if file.path in shards or _is_of_the_model(file)]
+    wanted = files_of_the_model([file.path for file in renamed])
+    files = [file.model_dump() for file in renamed if file.path in wanted]
     return Request(params, options={"checkpoint": files} if files else {}, obstacle=obstacle)
-
-
-def _is_of_the_model(file: StoredFile) -> bool:
-    return "/" not in file.path and any(fnmatch.fnmatch(file.path, each) for each in _MODEL_FILES)
 
 
 STAGE = InitCheckpoint()

@@ -1,5 +1,6 @@
 """The checkpoint that `model.from: recipe:NAME@STEP` starts from, for either back end."""
 
+from weightline.job.saved_weights import training_key_of
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.pruning import complete_checkpoints
 from weightline.store.manifest import Manifest, StoredFile
@@ -12,7 +13,7 @@ def saved_files(
     """Those of the checkpoint that `model.from` names, or else why there are none."""
     assert recipe.model.parent
     parent, step = recipe.model.parent
-    saved = {each.step: each for each in complete_checkpoints(store, weights.key)}
+    saved = {each.step: each for each in complete_checkpoints(store, training_key_of(weights))}
     if step and (checkpoint := saved.get(step)):
         return checkpoint.files, None
     remaining = ", ".join(map(str, saved))

@@ -79,8 +79,9 @@ def export(work: BuildContext, trust_remote_code: bool, source: Source | None) -
 
     if PROBE_FILE in weights.files:
         probe = load_file(weights.fetch(PROBE_FILE))
-    else:  # `verify --repair` has dropped a damaged one.
-        work.report.note("The probe was lost, so the export is checked against the weights.")
+    else:  # A checkpoint has none, and `verify --repair` drops a damaged one.
+        if "checkpoint" not in work.options:
+            work.report.note("The probe was lost, so the export is checked against the weights.")
         probe = _probe_of(unrounded or trained, work, trust_remote_code)
     stored = {name: weights.files[name] for name in model_files if not (start or unrounded)}
     return _finish(staged, trained, probe, stored, work, trust_remote_code, unrounded)

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
 
 from weightline.base.errors import InputError, StageFailed
 from weightline.job.build_context import Artifact
-from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_SHARDS
 from weightline.ml.models.loading import Loading, WrongWeights, load_model, quietly, some_of
 from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import in_experts
 from weightline.ml.models.restore import restore
+from weightline.ml.models.shards import Shards
 from weightline.ml.models.stored_tensor import Scratch, rows_of
 from weightline.ml.models.writing import write_model
 
@@ -28,13 +29,33 @@ def merge_trained(
     start: Artifact, weights: Artifact, folder: Path, advance: Callable[[], None]
 ) -> None:
     """Write a training's adapter and start as a whole model, in the precision of the training."""
-    loading = Loading.model_validate(weights.manifest.params["loading"])
-    loading = loading.model_copy(update={"attn_implementation": None})  # This job has no GPU.
+    loading = _loading_of(weights)
     with _temporary_scratch(folder.parent, advance) as disk:
         base = load_on_disk(start.folder(), disk, **loading.model_dump())
         if weights.manifest.params.get("load_in_4bit"):
             _round_to_4_bits(base, start.folder(), loading)
         _save_merged(base, weights.folder(), folder)
+
+
+def join_adapter(
+    start: Artifact, weights: Artifact, checkpoint: Path, folder: Path, advance: Callable[[], None]
+) -> None:
+    """Write the adapter whose tensors FSDP has saved in shards, under the model's own names."""
+    shards = Shards(checkpoint / MODEL_SHARDS, advance)
+    with _temporary_scratch(folder.parent, advance) as disk, warnings.catch_warnings(), quietly():
+        warnings.filterwarnings("ignore", module="peft")
+        base = load_on_disk(start.folder(), disk, **_loading_of(weights).model_dump())
+        model = get_peft_model(base, PeftConfig.from_pretrained(str(checkpoint)))
+        names = {id(each): name for name, each in model.named_parameters() if each.requires_grad}
+        held = model.state_dict(keep_vars=True)  # PEFT wants a tied table twice.
+        state = {name: shards.whole(names[id(t)]) for name, t in held.items() if id(t) in names}
+        model.save_pretrained(str(folder), save_embedding_layers=False, state_dict=state)
+    (folder / ADAPTER_CONFIG).write_bytes((checkpoint / ADAPTER_CONFIG).read_bytes())
+
+
+def _loading_of(weights: Artifact) -> Loading:
+    loading = Loading.model_validate(weights.manifest.params["loading"])
+    return loading.model_copy(update={"attn_implementation": None})  # This job has no GPU.
 
 
 def merge_into_base(adapter: Path, base: Path, trust_remote_code: bool, scratch: Path) -> Path:

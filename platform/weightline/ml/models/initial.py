@@ -30,8 +30,7 @@ from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained
 from weightline.ml.models.probe import PROBE_FILE, record_probe
-from weightline.ml.models.saved_step import join_shards
-from weightline.ml.models.sharded_files import sharded_weights
+from weightline.ml.models.saved_step import whole_model
 from weightline.ml.models.stored_tensor import Scratch, read_rows
 from weightline.ml.models.tensor_file import write_file
 from weightline.ml.models.tokenizer_files import check_tokens, load_tokenizer, sample_of_tokens
@@ -69,13 +68,12 @@ def write_random(architecture: Architecture, seed: int, dtype: str, work: BuildC
 def copy_existing(source: Pretrained, work: BuildContext) -> Any:
     """Keep the very bytes of the parent recipe's export or checkpoint, a folder or a hub model."""
     given = work.inputs.get("parent") or work.inputs.get(ROLE)
+    made = None
     if given and (saved := work.options.get("checkpoint")):
         given = given.beside([StoredFile.model_validate(file) for file in saved])
-    stored = given.files if given else {}
-    if given and work.options.get("checkpoint") and sharded_weights(stored):
-        folder, stored = join_shards(given, source.trust_remote_code, work), {}
-    else:
-        folder = given.folder() if given else fetch_pretrained(source, work, "model")
+        made = whole_model(work.inputs["parent"], given, source.trust_remote_code, work)
+    stored = given.files if given and not made else {}
+    folder = made or (given.folder() if given else fetch_pretrained(source, work, "model"))
     model = _load(folder, source, work)
     own_tokens = _own_tokens(source, folder, work)
     check_tokens(own_tokens, work.inputs["tokenizer"].folder())

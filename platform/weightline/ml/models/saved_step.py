@@ -1,4 +1,4 @@
-"""Makes an ordinary model of a sharded checkpoint, tensor by tensor."""
+"""Makes an ordinary model of a checkpoint, which may be sharded or hold only an adapter."""
 
 from pathlib import Path
 
@@ -6,12 +6,52 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from weightline.job.build_context import Artifact, BuildContext
-from weightline.ml.models.files import MODEL_SHARDS, link_into
+from weightline.ml.models.files import (
+    CHAT_FILE,
+    MODEL_SHARDS,
+    TEMPLATE_FILE,
+    link_code,
+    link_into,
+)
 from weightline.ml.models.loading import auto_class, quietly
-from weightline.ml.models.sharded_files import zero_weights
+from weightline.ml.models.sharded_files import files_of_the_model, sharded_weights, zero_weights
 from weightline.ml.models.shards import Shards
 from weightline.ml.models.writing import write_model
 from weightline.ml.models.zero_shards import weights_reader
+
+
+def as_finished(
+    weights: Artifact, saved: Artifact, trust_remote_code: bool, work: BuildContext
+) -> Artifact:
+    """A training's `weights` as they would be had it ended at the checkpoint `saved`."""
+    saved = saved.beside([saved.files[path] for path in files_of_the_model(saved.files)])
+    start, folder = weights.upstream("init_checkpoint"), work.scratch / "saved-step"
+    if not sharded_weights(saved.files):
+        link_into(folder, saved.folder(), saved.files)
+    elif weights.manifest.params.get("lora"):
+        from weightline.ml.models.adapters import join_adapter  # PEFT is slow to import.
+
+        join_adapter(start, weights, saved.folder(), folder, work.report.advance)
+    else:
+        folder = join_shards(saved, trust_remote_code, work)
+    link_code(start, folder)
+    dataset = weights.upstream("dataset")
+    for name in dataset.files.keys() & {CHAT_FILE, TEMPLATE_FILE}:
+        (folder / name).write_bytes(dataset.fetch(name).read_bytes())
+    return weights.laid_out(folder)
+
+
+def whole_model(
+    weights: Artifact, saved: Artifact, trust_remote_code: bool, work: BuildContext
+) -> Path | None:
+    """The model of a checkpoint with its shards joined and its adapter merged, if it has either."""
+    if not weights.manifest.params.get("lora"):
+        return join_shards(saved, trust_remote_code, work) if sharded_weights(saved.files) else None
+    from weightline.ml.models.adapters import merge_trained
+
+    adapter, folder = as_finished(weights, saved, trust_remote_code, work), work.scratch / "merged"
+    merge_trained(weights.upstream("init_checkpoint"), adapter, folder, work.report.advance)
+    return folder
 
 
 def join_shards(saved: Artifact, trust_remote_code: bool, work: BuildContext) -> Path:

@@ -1,5 +1,6 @@
 """The files of a sharded checkpoint, and who reads which of ZeRO's. `plan` imports this."""
 
+import fnmatch
 import math
 import re
 from collections.abc import Collection
@@ -12,9 +13,23 @@ MODEL_STATE = re.compile(
 )
 """Each rank has one under stage 3. Below it there is one, with all the weights."""
 
+_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*", "adapter_*", "*.py")
+
+
+def files_of_the_model(paths: Collection[str]) -> set[str]:
+    """Of a checkpoint. The optimizer's state is far larger, and is left where it can be."""
+    at_top = [path for path in paths if "/" not in path]
+    whole = (path for pattern in _MODEL_FILES for path in fnmatch.filter(at_top, pattern))
+    return {*whole, *sharded_weights(paths)}
+
 
 def sharded_weights(paths: Collection[str]) -> list[str]:
-    """Those of a checkpoint's files, of FSDP or ZeRO, that must be joined to make a model."""
+    """Those of a checkpoint's files, of FSDP or ZeRO, that must be joined to make a model.
+
+    Empty if it also has a whole model or adapter.
+    """
+    if not {WEIGHTS, WEIGHTS_INDEX, ADAPTER_WEIGHTS}.isdisjoint(paths):
+        return []
     return [path for path in paths if path.startswith(f"{MODEL_SHARDS}/")] or zero_weights(paths)
 
 

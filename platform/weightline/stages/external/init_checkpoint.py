@@ -81,10 +81,15 @@ class CommandInit(OneShot):
         start = work.inputs.get("parent") or work.inputs.get(ROLE)
         if start and params.step:
             start = start.beside(list(map(StoredFile.model_validate, work.options["checkpoint"])))
-        if start and params.step and sharded_weights(start.files):
-            from weightline.ml.models.saved_step import join_shards
+        parent = work.inputs["parent"] if params.step else None
+        if (
+            start
+            and parent
+            and (sharded_weights(start.files) or parent.manifest.params.get("lora"))
+        ):
+            from weightline.ml.models.saved_step import whole_model
 
-            given = join_shards(start, False, work)
+            given = whole_model(parent, start, False, work)
         elif start:
             given = start.folder()
         elif params.pretrained:

@@ -11,7 +11,6 @@ from support.lab import merged
 from support.stages import TINY_LLAMA, Workshop, prose
 from support.tuning import ANSWERS, PAIRS, train_here
 from weightline.base.errors import InputError
-from weightline.engine.graph import build_order
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.models.loading import load_model
 from weightline.ml.train.rows import training_order
@@ -205,14 +204,6 @@ def test_lora_gives_the_same_adapter_anywhere_and_its_export_is_checked(shop, tm
 def test_lora_settings_that_would_train_something_else_are_refused(shop, lora, message):
     with pytest.raises(InputError, match=message):
         train_here(shop, recipe_of(shop, SFT, lora=lora))
-
-
-def test_a_checkpoint_of_a_lora_parent_is_refused_before_anything_is_built(shop):
-    recipe_of(shop, SFT, lora={})
-    shop.recipe("child", data=SFT["data"], model={"from": "recipe:tiny@1"}, train=SFT["train"])
-
-    with pytest.raises(InputError, match=r"only a LoRA adapter\. Use recipe:tiny,"):
-        build_order(shop.recipe, "child")
 
 
 def test_four_bit_weights_need_an_adapter_a_plain_strategy_and_their_library(shop, monkeypatch):
