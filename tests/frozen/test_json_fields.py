@@ -19,8 +19,8 @@ from weightline_jobs.cli.commands import app
 from weightline_jobs.cli.output import print_error
 
 # Their keys are data, such as the names of recipes, or are internal.
-BY_NAME = {"inputs", "estimates", "attachments", "versions"}
-OPAQUE = {"metrics", "params", "details", "cluster"}
+BY_NAME = {"inputs", "estimates", "attachments", "versions", "keys"}
+OPAQUE = {"metrics", "params", "details", "cluster", "scores", "training"}
 
 
 def fields(value, path):
@@ -50,6 +50,8 @@ def readings(lab):
     yield "show", lab.ask("show", "base/weights")
     yield "get", lab.ask("get", "base", lab.root / "model")
     yield "lineage", lab.ask("lineage", "base")
+    yield "lineage --file", lab.ask("lineage", "--file", "data/a.txt")
+    yield "history", lab.ask("history", "base")
     yield "compare", lab.ask("compare", "base", "tuned")
     yield "checkpoints", lab.ask("checkpoints", "unfinished")
     yield "chat", lab.ask("chat", "base", "--prompt", "The", "--max-new-tokens", 1)

@@ -11,8 +11,10 @@ import yaml
 from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
 from weightline.base.units import format_bytes
-from weightline.engine.lineage import current_artifact, last_provider
+from weightline.engine.by_key import stored_ancestry
+from weightline.engine.lineage import chain_to, current_artifact, last_provider
 from weightline.engine.lineage import lineage as read_lineage
+from weightline.engine.model_history import missed_gates, position
 from weightline.engine.partitions import built_partitions, label
 from weightline.engine.project import Project
 from weightline.job.build_context import Artifact
@@ -21,41 +23,43 @@ from weightline.ml.export.card import CARD_FILE, Title, says_no_more
 from weightline.ml.export.published import left_over, rewritten_files
 from weightline.recipe.overrides import Overrides
 from weightline.recipe.recipe import Recipe
-from weightline.stages import stage_named, training_stage
+from weightline.stages import STAGE_NAMES, training_stage
 from weightline.stages.releasing.record import rollback_notice
-from weightline.stages.releasing.verdict import Verdict
 from weightline.store.cache import FileCache
 from weightline.store.manifest import Manifest, StoredFile
 from weightline.store.storage import in_parallel
 from weightline_jobs.cli import options
-from weightline_jobs.cli.lookup import find_artifact, look_up, parse_target
+from weightline_jobs.cli.history import print_learners
+from weightline_jobs.cli.lookup import Found, chosen_by_flag, find
 from weightline_jobs.cli.options import to_look_up
 from weightline_jobs.cli.output import count_of, print_json, say, summary_of
 
 _FILES_SHOWN = 12
 
 Target = Annotated[
-    str,
+    str | None,
     typer.Argument(
         metavar="RECIPE[/STAGE]",
-        callback=options.target_named,
+        callback=lambda text: text and options.target_named(text),
         help=f"Default: hf_export, the model. The stages: {options.STAGES}.",
     ),
 ]
 
 
 def show(
-    target: Target,
+    target: Target = None,
     settings: options.Settings = None,
     data_fraction: options.DataFraction = 1.0,
     partition: options.Partition = None,
+    key: options.Key = None,
+    alias: options.Alias = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
     """Print a stage's manifest: its metrics, its files and what made it."""
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
-    manifest = find_artifact(project, parse_target(project, target, overrides), overrides)
+    manifest = find(project, target, overrides, key, alias).manifest
     values = _as_json(manifest, project.store.uri(manifest))
     if as_json:
         return print_json(values)
@@ -70,10 +74,14 @@ def show(
 
 def get(
     target: Target,
-    destination: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")],
+    destination: Annotated[
+        Path | None, typer.Argument(metavar="DIR", help="Made if it is missing.")
+    ] = None,
     settings: options.Settings = None,
     data_fraction: options.DataFraction = 1.0,
     partition: options.Partition = None,
+    key: options.Key = None,
+    alias: options.Alias = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
@@ -81,10 +89,34 @@ def get(
     """Copy the model, or another stage's files, into a folder, checking each."""
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
-    ref = parse_target(project, target, overrides)
-    manifest, overrides, is_stale = look_up(project, ref, overrides)
+    if destination is None:
+        if key is None:
+            raise InputError(f"name the folder to copy into, as in `weightline get {target} DIR`.")
+        target, destination = None, Path(str(target))
+    found = find(project, target, overrides, key, alias)
+    ref, manifest = found.ref, found.manifest
+    copy_out(project, found, destination, force)
+    size = f"{count_of(len(manifest.files), 'file')}, {format_bytes(manifest.size)}"
+    say(f"Copied {ref} to {destination}: {size}.")
+    missed, rollback = warn_of_standing(project, found)
+    if as_json:
+        print_json(
+            {
+                "key": manifest.key,
+                "digest": manifest.digest,
+                "folder": str(destination),
+                "files": [file.path for file in manifest.files],
+                "stale": found.is_stale,
+                "missed_gates": missed,
+                "rolled_back": rollback,
+            }
+        )
+
+
+def copy_out(project: Project, found: Found, destination: Path, force: bool) -> None:
+    ref, manifest, overrides = found.ref, found.manifest, found.overrides
     cache = FileCache(project.store.storage, project.home / "cache" / "files")
-    is_model, rewritten = stage_named(ref.stage).provides == "hf_export", {}
+    is_model, rewritten = manifest.role == "hf_export", {}
     recipe = _recipe_if_whole(project, ref.recipe, overrides)
     if is_model:
         export = Artifact(project.store.as_consumed(manifest), project.store, cache, destination)
@@ -131,43 +163,54 @@ def get(
         raise InputError(
             f"{destination}: can't be written: {error.strerror}. Choose another folder."
         ) from None
-    size = f"{count_of(len(manifest.files), 'file')}, {format_bytes(manifest.size)}"
-    say(f"Copied {ref} to {destination}: {size}.")
-    missed = _missed_gates(project, ref.recipe, overrides.partition, manifest) if is_model else []
+
+
+def warn_of_standing(project: Project, found: Found) -> tuple[list[str], bool]:
+    """Returns the gates that the model missed, and whether it was rolled back."""
+    ref, manifest = found.ref, found.manifest
+    missed = _missed_gates(project, found) if manifest.role == "hf_export" else []
     for gate in missed:
         say(f"warning: this model missed a gate: {gate}")
+    recipe = _recipe_if_whole(project, ref.recipe, found.overrides)
     rollback = rollback_notice(project.store, recipe, manifest.digest) if recipe else None
     if rollback:
         say(f"warning: {rollback}")
-    if as_json:
-        files = [file.path for file in manifest.files]
-        print_json(
-            {
-                "key": manifest.key,
-                "digest": manifest.digest,
-                "folder": str(destination),
-                "files": files,
-                "stale": is_stale,
-                "missed_gates": missed,
-                "rolled_back": rollback is not None,
-            }
-        )
+    return missed, rollback is not None
 
 
 def lineage(
-    recipe: options.RecipeName,
+    recipe: options.RecipeOrKey = None,
     partition: options.Partition = None,
+    key: options.Key = None,
+    alias: options.Alias = None,
+    file: Annotated[
+        str | None,
+        typer.Option(
+            "--file", metavar="PATH", help="List the models that learnt from this file instead."
+        ),
+    ] = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Show the chain from source files to a recipe's model, from the store alone."""
+    """Show the chain from source files to a model, or the models of a file."""
     project, overrides = options.open_project(folder), Overrides(partition=partition)
     store = project.store
-    model = last_provider(project, recipe, "hf_export")
-    if not built_partitions(store, *model):
-        model = StageRef(recipe, training_stage().name)
-    chosen = to_look_up(project, model, overrides)
-    chain = read_lineage(store, recipe, chosen.partition)
+    if file is not None:
+        if (recipe, partition, key, alias) != (None,) * 4:
+            raise InputError("--file looks through every recipe and model. Give it alone.")
+        return print_learners(project, file, as_json)
+    if keyed := chosen_by_flag(project, recipe, overrides, key, alias):
+        stages = stored_ancestry(project, keyed)[1].stages
+        # Later stages may be of another evaluation than the one that the key names.
+        is_late = position(stages[keyed.stage].as_input()) > STAGE_NAMES.index("hf_export")
+        last = max(stages.values(), key=lambda each: position(each.as_input()))
+        chain = chain_to(store, stages[keyed.stage] if is_late else last)
+    else:
+        assert recipe
+        model = last_provider(project, recipe, "hf_export")
+        if not built_partitions(store, *model):
+            model = StageRef(recipe, training_stage().name)
+        chain = read_lineage(store, recipe, to_look_up(project, model, overrides).partition)
     if as_json:
         return print_json({"artifacts": [_as_json(each, store.uri(each)) for each in chain]})
     for manifest in chain:
@@ -204,16 +247,13 @@ def _recipe_if_whole(project: Project, name: str, overrides: Overrides) -> Recip
         return None
 
 
-def _missed_gates(
-    project: Project, name: str, partition: str | None, export: Manifest
-) -> list[str]:
-    """As the recipe's latest report says, if that is of this model."""
-    report = current_artifact(project.store, name, "report", partition)
+def _missed_gates(project: Project, found: Found) -> list[str]:
+    """As the model's latest report says."""
+    if found.model:
+        return found.model.missed_gates
+    report = current_artifact(project.store, found.ref.recipe, "report", found.overrides.partition)
     judged = report.inputs.get("hf_export") if report else None
-    if not (report and judged and judged.digest == export.digest and report.params.get("verdict")):
-        return []
-    checks = Verdict.model_validate(report.params["verdict"]).checks
-    return [check.text for check in checks if not check.passed]
+    return missed_gates(report) if judged and judged.digest == found.manifest.digest else []
 
 
 def _files_near(folder: Path) -> list[str]:

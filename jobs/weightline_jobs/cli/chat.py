@@ -2,20 +2,17 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from weightline.base.errors import InputError
-from weightline.engine.lineage import last_provider
 from weightline_jobs.cli import options
-from weightline_jobs.cli.lookup import find_artifact, reading_cache
+from weightline_jobs.cli.lookup import export_folder, find, trusts_its_code
 from weightline_jobs.cli.output import print_json, printable, say
 
 
 def chat(
-    recipe: options.RecipeName,
+    recipe: options.RecipeOrKey = None,
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, and exit.")
     ] = None,
@@ -29,29 +26,22 @@ def chat(
     settings: options.Settings = None,
     data_fraction: options.DataFraction = 1.0,
     partition: options.Partition = None,
+    key: options.Key = None,
+    alias: options.Alias = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
     """Talk to a recipe's model. A model without a chat template continues your text."""
-    project, overrides = (
-        options.open_project(folder),
-        options.overrides_of(settings, data_fraction, partition=partition),
-    )
-    export = find_artifact(
-        project, last_provider(project, recipe, "hf_export", overrides), overrides
-    )
-    try:
-        trusted = project.recipe(recipe, replace(overrides, partition=None)).model.trust_remote_code
-    except InputError:  # The recipe is broken or gone, and so vouches for no code.
-        trusted = False
+    project = options.open_project(folder)
+    overrides = options.overrides_of(settings, data_fraction, partition=partition)
+    found = find(project, recipe, overrides, key, alias)
 
     from weightline.ml.evaluate.chat import Chat
 
-    with reading_cache(project) as (cache, temporary):
-        files = cache.gather(export.files, temporary)
+    with export_folder(project, found) as files:
         model = Chat(
             files,
-            trust_remote_code=trusted,
+            trust_remote_code=trusts_its_code(project, found),
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             seed=seed,

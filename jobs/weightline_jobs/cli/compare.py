@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.cells import cell_len, chop_cells, set_cell_size
 
+from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
 from weightline.base.units import format_count
 from weightline_jobs.cli import options
@@ -88,13 +89,17 @@ _TRAINING: dict[str, Callable[[float], str]] = {
 
 def compare(
     recipes: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="RECIPE",
-            callback=lambda texts: [options.target_named(text) for text in texts],
+            callback=lambda texts: [options.target_named(text) for text in texts or ()],
             help="A sweep gives its points, and a partitioned recipe its built partitions.",
         ),
-    ],
+    ] = None,
+    keys: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="PREFIX", help="Add the model with this key. Repeatable."),
+    ] = None,
     partitions: Annotated[
         list[str] | None,
         typer.Option("--partition", metavar="KEY", help="Only this partition. Repeatable."),
@@ -106,7 +111,10 @@ def compare(
     """Show models' metrics side by side, with the parameters that differ."""
     from weightline.engine.compare import compare as read_comparison
 
-    comparison = read_comparison(options.open_project(folder), recipes, partitions or (), trials)
+    if not (recipes or keys):
+        raise InputError("name the recipes to compare, or give each model's --key.")
+    project = options.open_project(folder)
+    comparison = read_comparison(project, recipes or (), partitions or (), trials, keys or ())
     rows = comparison.rows()
     if as_json:
         return print_json(_as_json(comparison, rows))
@@ -174,6 +182,7 @@ def _as_json(comparison: "Comparison", rows: Sequence["Row"]) -> dict[str, Any]:
                 "recipe": model.slot.recipe,
                 "partition": model.slot.partition,
                 "trial": model.trial,
+                "keys": {stage: each.key for stage, each in model.ancestry.stages.items()},
                 "metrics": {**model.ancestry.metrics("evaluation"), **model.training},
                 "params": {name: row[number] for name, row in parameters.items()},
                 "best": [row.metric for row in rows if row.best[number]],

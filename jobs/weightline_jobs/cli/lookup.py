@@ -1,14 +1,17 @@
-"""Finds the artifact that a command means by RECIPE/STAGE, and lays its files out to be read."""
+"""Finds the artifact that a command means by what was typed, and lays its files out to be read."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from weightline.base.errors import InputError, StoreUnavailable
+from weightline.engine.by_key import Keyed, artifact_of, resolve_alias, resolve_key
 from weightline.engine.graph import build_order, stage_of
 from weightline.engine.lineage import current_artifact, last_provider
+from weightline.engine.model_summary import Model
 from weightline.engine.partitions import label
 from weightline.engine.plan import make_plan
 from weightline.engine.project import Project
@@ -43,14 +46,67 @@ def parse_target(project: Project, target: str, overrides: Overrides) -> StageRe
 
 
 class Found(NamedTuple):
+    ref: StageRef
     manifest: Manifest
     overrides: Overrides
     """With the partition that was taken."""
     is_stale: bool
+    model: Model | None = None
+    """Set if --key or --alias chose it."""
 
 
-def find_artifact(project: Project, ref: StageRef, overrides: Overrides) -> Manifest:
-    return look_up(project, ref, overrides).manifest
+def find(
+    project: Project,
+    target: str | None,
+    overrides: Overrides,
+    key: str | None = None,
+    alias: str | None = None,
+) -> Found:
+    """What RECIPE[/STAGE] means, with --set, --partition, --key and --alias."""
+    recipe, _, stage = (target or "").partition("/")
+    if keyed := chosen_by_flag(project, recipe, overrides, key, alias):
+        recorded, manifest = artifact_of(project, keyed, stage or None)
+        model = recorded.model
+        ref = StageRef(model.recipe, manifest.stage)
+        return Found(ref, manifest, Overrides(partition=model.partition), False, model)
+    return look_up(project, parse_target(project, target or "", overrides), overrides)
+
+
+def chosen_by_flag(
+    project: Project, recipe: str | None, overrides: Overrides, key: str | None, alias: str | None
+) -> Keyed | None:
+    """None if neither --key nor --alias is given."""
+    if key is None and not recipe:
+        raise InputError("name a recipe, or give a model's --key.")
+    if key is None and alias is None:
+        return None
+    if key is not None and alias is not None:
+        raise InputError("--key and --alias each name a model. Give one of them.")
+    if overrides != Overrides(partition=overrides.partition if recipe and not alias else None):
+        flag = "--key" if alias is None else "--alias"
+        raise InputError(
+            f"{flag} names a model by itself. Leave out --set, --data-fraction and --partition."
+        )
+    if key is not None:
+        return resolve_key(project, key, [recipe] if recipe else [], overrides.partition)
+    return resolve_alias(project, str(recipe), str(alias), lambda text: say(f"warning: {text}"))
+
+
+@contextlib.contextmanager
+def export_folder(project: Project, found: Found) -> Iterator[Path]:
+    """Its files, checked, in a folder that lasts as long as the context. Only read them."""
+    with reading_cache(project) as (cache, temporary):
+        yield cache.gather(found.manifest.files, temporary)
+
+
+def trusts_its_code(project: Project, found: Found) -> bool:
+    try:
+        recipe = project.recipe(found.ref.recipe, replace(found.overrides, partition=None))
+    except InputError:  # The recipe is broken or gone, and so vouches for no code.
+        return False
+    # What the recipe says today is not about an earlier model that was built without it.
+    was_trusted = found.model is None or found.manifest.params.get("trust_remote_code", True)
+    return recipe.model.trust_remote_code and bool(was_trusted)
 
 
 def look_up(project: Project, ref: StageRef, overrides: Overrides) -> Found:
@@ -68,11 +124,11 @@ def look_up(project: Project, ref: StageRef, overrides: Overrides) -> Found:
         if last is None:
             raise
         say(f"warning: using the last {name} that was built, which may be stale. {error}")
-        return Found(last, overrides, is_stale=True)
+        return Found(ref, last, overrides, is_stale=True)
     if planned.manifest:
-        return Found(planned.manifest, overrides, is_stale=False)
+        return Found(ref, planned.manifest, overrides, is_stale=False)
     command = command_line("run", ref.recipe, overrides=overrides)
     if last is None:
         raise InputError(f"{name} is not built yet. Run `{command}`.")
     say(f"warning: {name} is stale ({planned.reason}). `{command}` brings it up to date.")
-    return Found(last, overrides, is_stale=True)
+    return Found(ref, last, overrides, is_stale=True)

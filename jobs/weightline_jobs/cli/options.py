@@ -192,6 +192,24 @@ Partition = Annotated[
         help="A partition: its first day, as in 2026-03-01, or its name.",
     ),
 ]
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--key", metavar="PREFIX", help="The model that has this key at any stage. See `history`."
+    ),
+]
+Alias = Annotated[
+    str | None,
+    typer.Option("--alias", metavar="NAME", help="The released model with this alias."),
+]
+RecipeOrKey = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="RECIPE",
+        callback=lambda text: text and recipe_named(text),
+        help="NAME, for recipes/NAME.yaml. With --key it may be left out.",
+    ),
+]
 
 
 def open_project(folder: Path | None) -> Project:

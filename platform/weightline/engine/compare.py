@@ -7,6 +7,7 @@ from typing import Any
 
 from weightline.base.errors import InputError, suggest
 from weightline.base.hashing import fingerprint
+from weightline.engine.by_key import resolve_key, stored_ancestry
 from weightline.engine.lineage import last_provider
 from weightline.engine.project import Project
 from weightline.ml.evaluate.precision import precision_of
@@ -28,11 +29,13 @@ class Model:
     trial: int | None
     """Counts from 1, in the order in which they were first run."""
     ancestry: Ancestry
+    key: str | None = None
+    """Set if a key chose it."""
 
     @property
     def name(self) -> str:
-        trial = self.trial and f"trial {self.trial}"
-        return " ".join(filter(None, [self.slot.recipe, self.slot.partition, trial or None]))
+        trial, key = self.trial and f"trial {self.trial}", self.key and self.key[:12]
+        return " ".join(filter(None, [self.slot.recipe, self.slot.partition, trial or None, key]))
 
     @property
     def evaluation(self) -> Manifest | None:
@@ -140,7 +143,11 @@ class Comparison:
 
 
 def compare(
-    project: Project, names: Sequence[str], partitions: Sequence[str] = (), trials: bool = False
+    project: Project,
+    names: Sequence[str],
+    partitions: Sequence[str] = (),
+    trials: bool = False,
+    keys: Sequence[str] = (),
 ) -> Comparison:
     """A sweep stands for its points, and a partitioned recipe for its built partitions."""
     store, history = project.store, History(project.store)
@@ -159,11 +166,26 @@ def compare(
             for slot, each in zip(slots, found, strict=True)
             if not each
         ]
+    for prefix in keys:
+        keyed = resolve_key(project, prefix)
+        recorded, ancestry = stored_ancestry(project, keyed)
+        own = recorded.model
+        slot = Slot(recipe=own.recipe, stage="weights", partition=own.partition)
+        # Two evaluations of one model are told apart by their own keys.
+        is_last = own.keys[keyed.stage] == keyed.key
+        model = Model(slot, None, _scored(ancestry), own.key if is_last else keyed.key)
+        models[model.name] = model
     if partitions and not any(model.slot.partition for model in models.values()):
         raise InputError(
             "--partition is given, but none of these has a built partition. Remove it."
         )
     return Comparison(list(models.values()), list(dict.fromkeys(not_built)))
+
+
+def _scored(ancestry: Ancestry) -> Ancestry:
+    """Without its report and release, whose parameters are no settings of the model."""
+    stages = {s: m for s, m in ancestry.stages.items() if s not in ("report", "release")}
+    return Ancestry(stages, ancestry.parent)
 
 
 def _differing(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:

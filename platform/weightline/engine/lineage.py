@@ -2,6 +2,7 @@
 
 from weightline.base.errors import InputError, suggest
 from weightline.engine.graph import provider
+from weightline.engine.model_history import position
 from weightline.engine.partitions import built_partitions, label
 from weightline.engine.project import NO_OVERRIDES, Project
 from weightline.job.stage import Role, StageRef
@@ -45,12 +46,15 @@ def lineage(store: Store, recipe: str, partition: str | None = None) -> list[Man
         known = History(store).recipes()
         hint = suggest(recipe, known) if known and recipe not in known else "Run it first."
         raise InputError(f"the store has nothing of {label(recipe, partition)}. {hint}")
+    return chain_to(store, last)
 
+
+def chain_to(store: Store, last: Manifest) -> list[Manifest]:
     # No recursion: years of days that continue from each other make a long chain.
     chain: dict[str, Manifest] = {}
     path = [last]
     while path:
-        inputs = sorted(_made_of(path[-1]), key=_position)
+        inputs = sorted(_made_of(path[-1]), key=position)
         if wanted := next((each for each in inputs if each.key not in chain), None):
             # As it was stored, and not as it is consumed. `require` explains its absence.
             path.append(store.manifest(wanted.stage, wanted.key) or store.require(wanted))
@@ -58,12 +62,6 @@ def lineage(store: Store, recipe: str, partition: str | None = None) -> list[Man
             manifest = path.pop()
             chain[manifest.key] = manifest
     return list(chain.values())
-
-
-def _position(wanted: Input) -> int:
-    """A stage that this weightline lacks stands where its role does, or else first."""
-    known = (name for name in (wanted.stage, wanted.role) if name in STAGE_NAMES)
-    return next(map(STAGE_NAMES.index, known), -1)
 
 
 def _made_of(manifest: Manifest) -> list[Input]:

@@ -145,6 +145,9 @@ class Materializer:
         if decision.resolved is None:
             raise decision.refusal or resolver.outdated(ref)
         resolver.local_files.save()
+        if decision.stage.pins_sources and decision.manifest:
+            for files in decision.resolved.request.attachments.values():
+                resolver.history.note_names(decision.manifest, files)
         if not decision.stage.trains:
             return self.reuse_or_build(decision, observer)
         with self.trainings.retaining(decision.resolved, observer) as pruning_observer:

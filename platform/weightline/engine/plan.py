@@ -233,7 +233,7 @@ def _built_before(resolver: Resolver, ref: StageRef) -> Manifest | None:
 
 
 def _what_changed(before: Manifest, resolved: ResolvedStage) -> str:
-    changes = list(_changed_values(before.params, resolved.params))
+    changes = list(changed_values(before.params, resolved.params))
     for role, manifest in resolved.inputs.items():
         if role not in before.inputs or before.inputs[role].digest != manifest.digest:
             source = manifest.made.partition if role == "parent" else None
@@ -242,17 +242,17 @@ def _what_changed(before: Manifest, resolved: ResolvedStage) -> str:
     for role, digest in resolved.attachment_digests.items():
         if before.attachments.get(role) != digest:
             files = resolved.request.attachments[role]
-            changes += _changed_files(before, files) or [f"{role} changed"]
+            changes += changed_files(before, files) or [f"{role} changed"]
     if before.version != resolved.stage.version:
         changes.append("this weightline builds it differently")
     more = f"; and {len(changes) - _CHANGES_SHOWN} more" if len(changes) > _CHANGES_SHOWN else ""
     return "; ".join(changes[:_CHANGES_SHOWN]) + more or "its inputs changed"
 
 
-def _changed_values(old: Any, new: Any, name: str = "") -> Iterator[str]:
+def changed_values(old: Any, new: Any, name: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
-            yield from _changed_values(old.get(key), new.get(key), key)
+            yield from changed_values(old.get(key), new.get(key), key)
     elif old != new and name in REASONS and new is not None:
         yield REASONS[name]
     elif old != new:
@@ -264,7 +264,7 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 40 else f"{text[:39]}…"
 
 
-def _changed_files(before: Manifest, files: Sequence[StoredFile]) -> list[str]:
+def changed_files(before: Manifest, files: Sequence[StoredFile]) -> list[str]:
     old = {file.source: file.sha256 or file.version for file in before.files if file.source}
     new = {file.source: file.sha256 or file.version for file in files}
     if not old:

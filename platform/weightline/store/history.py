@@ -1,5 +1,6 @@
 """What the store keeps of each recipe: the artifacts that it got, its orders and cancellations."""
 
+import re
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -8,7 +9,8 @@ from typing import Any, Self
 from pydantic import Field
 
 from weightline.base.errors import InputError
-from weightline.store.manifest import Input, Manifest, Record, now
+from weightline.base.hashing import fingerprint
+from weightline.store.manifest import Input, Manifest, Record, StoredFile, now
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store
 
@@ -46,6 +48,13 @@ class Order(Record):
     at: datetime = Field(default_factory=now)
 
 
+class OtherNames(Record):
+    """Source files that were renamed or copied. A manifest has only the names it was built with."""
+
+    sha256: dict[str, str]
+    at: datetime = Field(default_factory=now)
+
+
 class History:
     """That of the store's owner. Its entries are append-only."""
 
@@ -64,6 +73,34 @@ class History:
         """Oldest first."""
         paths = self._entry_paths(slot).values()
         return list(filter(None, in_parallel(lambda path: self._store.read(path, Entry), paths)))
+
+    def all_entries(self, recipe: str) -> list[Entry]:
+        """Those of all its stages, partitions and trials. Each slot's are oldest first."""
+        paths = {
+            entry.path.removeprefix(place): entry.path
+            for place in reversed(self._store.places(_folder(recipe)))
+            for entry in self._store.storage.walk(place)
+            if re.search(r"(?<!/orders)/\d+\.json$", entry.path)
+        }
+        in_order = [paths[name] for name in sorted(paths)]
+        return list(filter(None, in_parallel(lambda path: self._store.read(path, Entry), in_order)))
+
+    def note_names(self, reused: Manifest, files: Iterable[StoredFile]) -> None:
+        """Record what these files are called now, where the artifact knows them otherwise."""
+        known = {(file.source, file.sha256) for file in reused.files}
+        names = {
+            file.source: file.sha256
+            for file in files
+            if file.source and file.sha256 and (file.source, file.sha256) not in known
+        }
+        if names:
+            path = self._store.own(f"names/{fingerprint(names)}.json")
+            self._store.create(path, OtherNames(sha256=names))
+
+    def other_names(self) -> list[OtherNames]:
+        paths = [entry.path for entry in self._store.storage.walk(self._store.own("names"))]
+        whole = [path for path in paths if path.endswith(".json")]
+        return list(filter(None, in_parallel(lambda p: self._store.read(p, OtherNames), whole)))
 
     def append(self, entry: Entry) -> None:
         """Record an entry, unless it is the current one already."""

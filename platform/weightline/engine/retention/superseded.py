@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from weightline.base.errors import InputError, StoreUnavailable
 from weightline.engine.graph import build_order
+from weightline.engine.model_history import note_models
 from weightline.engine.plan import decide_all
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
@@ -133,6 +134,7 @@ def clean(project: Project, older_than: float, dry_run: bool) -> Collected:
     store = project.store
     if not dry_run:
         store.initialize()
+        note_models(store)
         project_claims(project).save()
     return collect(store, older_than, dry_run, Superseded(project).adopted_trials())
 
@@ -152,6 +154,7 @@ def clean_superseded(
         collected = collect(store, older_than, True, wanted, ignored)
     else:
         store.initialize()
+        note_models(store)
         claims.save()
         pruned = prune(store, keys)
         superseded.forget(older_than)
