@@ -1,5 +1,6 @@
 """Finished models as the store would hold them, with any scores and curves, in milliseconds."""
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Finished:
         tasks=None,
         details=None,
         slot=None,
+        answers=None,
         **arguments,
     ):
         """Its manifests, by stage. With no objective it is only evaluated."""
@@ -78,8 +80,19 @@ class Finished:
         add("hf_export", {}, ["tokenizer"])
         if scores is not None:
             roles = ["hf_export", "dataset"] if objective else ["hf_export"]
-            add("evaluation", {"tasks": tasks}, roles, metrics=scores, details=details or {})
+            fields = {"metrics": scores, "details": details or {}}
+            fields |= {"files": self._stored(answers)} if answers else {}
+            add("evaluation", {"tasks": tasks}, roles, **fields)
         return made
+
+    def _stored(self, answers):
+        """The rows of each task, as an evaluation's files."""
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "answers").mkdir()
+            for task, rows in answers.items():
+                lines = "".join(json.dumps(row) + "\n" for row in rows)
+                Path(folder, "answers", f"{task}.jsonl").write_text(lines)
+            return self.store.upload_folder(Path(folder), f"answers/{fingerprint(str(answers))}")
 
     def attempt(self, weights, values, *, resumed=0, cause="finished", held=0.0, **task):
         """`values` are what was logged, by step. A `finished` one made the weights."""

@@ -13,6 +13,7 @@ from weightline.ml.objectives import OBJECTIVES
 from weightline.stages import side_stages
 from weightline.stages.evaluation import BESIDE
 from weightline.stages.releasing.champion import with_other_tokens
+from weightline.stages.reporting.answers import answer_sections, read_answers
 from weightline.stages.reporting.page import (
     Banner,
     Block,
@@ -27,7 +28,10 @@ from weightline.stages.reporting.page import (
 )
 from weightline.stages.reporting.params import ReportParams
 from weightline.stages.reporting.scores import (
+    MODEL_LABELLED,
+    Rival,
     count_bundled,
+    judge_of,
     overlap_blocks,
     score_blocks,
     scores_of,
@@ -191,11 +195,14 @@ def compose(params: ReportParams, work: BuildContext) -> tuple[Page, list[Plot],
     plots, training = _training(inputs["weights"]) if "weights" in inputs else ([], [])
     manifests = {role: each.manifest for role, each in inputs.items()}
     other_tokens = with_other_tokens(evaluation.records, manifests)
-    beside: dict[Cell, Metrics] = {}
+    answers = read_answers(evaluation, others)
+    comparisons = {name: task.comparisons() for name, task in answers.items()}
+    beside: dict[Cell, Rival] = {}
     on_less_text: list[Block] = []
     for role, other in others.items():
         heading = _heading(role, other, ancestry, params.recipe)
-        column = {heading: _comparable(other, role in other_tokens)}
+        tests = {f"{name}.accuracy": by[role] for name, by in comparisons.items() if role in by}
+        column = {heading: Rival(_comparable(other, role in other_tokens), tests)}
         if BESIDE in other.manifest.details:
             paired = {"metrics": scores_beside(evaluation.manifest, other.manifest)}
             on_less_text.append(Note(f"On the text that the {role} was not trained on either:"))
@@ -206,11 +213,12 @@ def compose(params: ReportParams, work: BuildContext) -> tuple[Page, list[Plot],
         title=owner,
         subtitle=_subtitle(params, ancestry),
         description=params.description or "",
-        verdict=_verdict(params),
+        verdict=_verdict(params, evaluation.manifest),
         headlines=list(_headlines(ancestry, totals(uses))),
         sections=[
             *training,
             Section("Scores", score_blocks(evaluation.manifest, beside) + on_less_text),
+            *answer_sections(evaluation, answers, comparisons),
             Section("Overlap", overlap_blocks(evaluation.manifest, ancestry.metrics("dataset"))),
             Section("Samples", _samples(evaluation.manifest)),
             Section("Cost", cost_blocks(uses)),
@@ -280,14 +288,16 @@ def _subtitle(params: ReportParams, ancestry: Ancestry) -> str:
     return " · ".join(filter(None, parts))
 
 
-def _verdict(params: ReportParams) -> Banner:
+def _verdict(params: ReportParams, evaluation: Manifest) -> Banner:
     if params.verdict is None:
         if params.trial:
             return Banner("A trial", "It is not judged, and never released.")
         return Banner("No gates", "This model was not judged against any limit.")
-    checks = sorted(
-        ((each.passed, each.text) for each in params.verdict.checks), key=lambda c: c[0]
-    )
+    labelled = f" The score is {MODEL_LABELLED}."
+    checks = [
+        (each.passed, each.text + labelled * bool(judge_of(evaluation, each.metric)))
+        for each in sorted(params.verdict.checks, key=lambda each: each.passed)
+    ]
     count, missed = len(checks), sum(not passed for passed, _ in checks)
     if missed:
         title = f"Missed {missed} of {count} gates" if count > 1 else "Missed its gate"
@@ -308,6 +318,7 @@ def _headlines(ancestry: Ancestry, cost: Metrics) -> Iterator[Cell]:
     names = [name for name in scores if name not in lesser]
     for name in names[:_SCORES_IN_HEADLINE]:
         label = name if "." in name else name.replace("_", " ")
+        label += f", {MODEL_LABELLED}" * bool(judge_of(ancestry.stages["evaluation"], name))
         yield Cell(f"{scores[name].value:.3f}", note="CORE" if name == "core" else label)
     sizes = (ancestry.metrics(each).get("parameters") for each in ("init_checkpoint", "hf_export"))
     if parameters := next(filter(None, sizes), None):

@@ -75,11 +75,29 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Reply:
+    model: Cell
+    """With the reply's score as the note."""
+    text: str
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One question, and several models' replies side by side."""
+
+    title: Cell
+    question: str
+    expected: str
+    replies: Sequence[Reply]
+
+
+@dataclass(frozen=True)
 class Note:
     text: str
 
 
-Block = Table | Facts | Plots | Shares | Sample | Note
+Block = Table | Facts | Plots | Shares | Sample | Exchange | Note
 
 
 @dataclass(frozen=True)
@@ -133,6 +151,7 @@ def _template(name: str, **escaping: Any) -> jinja2.Template:
         kind=lambda block: type(block).__name__,
         cell=lambda value: value if isinstance(value, Cell) else Cell(value),
         fenced=_fenced,
+        unlinked=_unlinked,
     )
     return environment.get_template(name)
 
@@ -147,6 +166,11 @@ class _Markdown(str):
 
 def _markdown_text(value: object) -> str:
     return value if isinstance(value, _Markdown) else as_text(value)
+
+
+def _unlinked(text: str) -> _Markdown:
+    """Viewers make a link of a bare address, and a model may write any."""
+    return _Markdown(re.sub(r":(?=//)|\.(?=[^\W\d])|@", r"\\\g<0>", as_text(text)))
 
 
 def _fenced(text: str) -> _Markdown:

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from weightline.ml.evaluate.metrics import STDERR, higher_is_better, left_out_of
 from weightline.ml.objectives import OBJECTIVES
 from weightline.stages.reporting.page import Block, Cell, Note, Table, Tone
+from weightline.stages.reporting.paired import Comparison
 from weightline.store.manifest import Manifest
+
+MODEL_LABELLED = "model-labelled"
 
 _FIRST = ("core", "bits_per_byte", "validation_loss")
 
@@ -50,22 +53,37 @@ def count_bundled(evaluation: Manifest) -> int:
     return sum(bool(task.get("bundled")) for task in tasks.values())
 
 
-def score_blocks(evaluation: Manifest, others: Mapping[Cell, Mapping[str, float]]) -> list[Block]:
-    """`others` are the metrics of other models on the same data, by their headings."""
+def judge_of(evaluation: Manifest, metric: str) -> str | None:
+    """The model that gave the scores of a metric or a task, if one did."""
+    task = evaluation.details.get("tasks", {}).get(metric.partition(".")[0], {})
+    return task.get("judge", "a judge") if task.get("score") == "judge" else None
+
+
+class Rival(NamedTuple):
+    """Another model, on the same data."""
+
+    metrics: Mapping[str, float]
+    paired: Mapping[str, Comparison]
+    """By metric, where each item's score is known."""
+
+
+def score_blocks(evaluation: Manifest, others: Mapping[Cell, Rival]) -> list[Block]:
+    """`others` are by their headings."""
     own = scores_of(evaluation.metrics)
     if not own:
         return [Note("Nothing was scored. Add evaluate.tasks to the recipe.")]
-    theirs = [scores_of(other) for other in others.values()]
+    theirs = [scores_of(other.metrics) for other in others.values()]
     rows = []
     for name, score in own.items():
         beside = [each.get(name) for each in theirs]
+        paired = [other.paired.get(name) for other in others.values()]
         best = best_of(name, filter(None, [score, *beside]))
         direction = "↑" if higher_is_better(name) else "↓"
         rows.append(
             [
                 Cell(name, direction, _note(name, evaluation)),
                 Cell(number(score.value), score.error, strong=score.value == best),
-                *(_beside(name, score, other, best) for other in beside),
+                *(_beside(name, score, *other, best) for other in zip(beside, paired, strict=True)),
             ]
         )
     legend = "↑ higher is better, ↓ lower is better."
@@ -76,8 +94,10 @@ def score_blocks(evaluation: Manifest, others: Mapping[Cell, Mapping[str, float]
     if others:
         legend += (
             " All were scored on the same data, and the best is bold. Another model is called "
-            "behind or ahead of this one only beyond two standard errors."
+            "behind or ahead of this one only beyond two standard errors"
         )
+        is_paired = any(other.paired for other in others.values())
+        legend += ", or, where p is given, by a paired test." if is_paired else "."
     return [Table(["Metric", "This model", *others], rows, numbers_from=1), Note(legend)]
 
 
@@ -107,16 +127,20 @@ def overlap_blocks(evaluation: Manifest, dataset: Mapping[str, float]) -> list[B
     return blocks
 
 
-def _beside(name: str, own: Score, other: Score | None, best: float | None) -> Cell:
+def _beside(
+    name: str, own: Score, other: Score | None, paired: Comparison | None, best: float | None
+) -> Cell:
     if other is None:
         return Cell("n/a")
-    change = own.value - other.value
+    change = paired.difference if paired else own.value - other.value
     tone: Tone = ""
     known = own.stderr is not None and other.stderr is not None
-    if known and abs(change) > 2 * math.hypot(own.stderr or 0, other.stderr or 0):
+    is_large = known and abs(change) > 2 * math.hypot(own.stderr or 0, other.stderr or 0)
+    if paired.is_beyond_noise if paired else is_large:
         tone = "good" if (change > 0) == higher_is_better(name) else "bad"
     verb = {"good": "behind", "bad": "ahead", "": "differs"}[tone]
     note = f"{verb} by {number(abs(change))}" if change else "the same"
+    note += f", {paired.p_in_words}" if paired and change else ""
     return Cell(number(other.value), other.error, note, tone, strong=other.value == best)
 
 
@@ -128,4 +152,5 @@ def _note(name: str, evaluation: Manifest) -> str:
         source = "bundle" if bundled else "recipe"
         return f"the {source}'s {count} task{'s' * (count != 1)}, with guessing at 0"
     task, parts = tasks.get(name.split(".")[0], {}), {"items": "{:,} items", "shots": "{}-shot"}
-    return ", ".join(form.format(task[key]) for key, form in parts.items() if task.get(key))
+    facts = [form.format(task[key]) for key, form in parts.items() if task.get(key)]
+    return ", ".join(facts + [MODEL_LABELLED] * bool(judge_of(evaluation, name)))

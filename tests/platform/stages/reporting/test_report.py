@@ -12,7 +12,8 @@ from PIL import Image
 from support.finished import SCORES, Finished
 from support.ui import browser_page
 from weightline.job.task import attempts
-from weightline.stages.reporting.page import Banner, Page, Sample, Section
+from weightline.ml.evaluate.metrics import mean_of
+from weightline.stages.reporting.page import Banner, Cell, Exchange, Page, Reply, Sample, Section
 from weightline.stages.reporting.training import Curves, thinned
 from weightline.store.manifest import content_digest
 from weightline.store.store import Store
@@ -30,7 +31,7 @@ class Parsed(HTMLParser):
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
         self.addresses += [value for name, value in attributes if name in ("src", "href")]
-        self.raw += " " * (tag in ("td", "th", "small", "dd"))
+        self.raw += " " * (tag in ("td", "th", "small", "dd", "span"))
 
     def handle_data(self, data):
         self.raw += data
@@ -110,7 +111,9 @@ def test_users_text_and_model_output_stay_text_and_no_credential_is_shown(finish
 @given(st.text("`~<>[]()!#*_&\\|\n -=:ab", min_size=1))
 def test_no_text_adds_an_element_to_the_markdown(text):
     def tags(words):
-        page = Page("t", "s", words, Banner("v", words), [], [Section("S", [Sample(words, words)])])
+        exchange = Exchange(Cell("Right"), words, words, [Reply(Cell("Parent"), words, words)])
+        section = Section("S", [Sample(words, words), exchange])
+        page = Page("t", "s", words, Banner("v", words), [], [section])
         return rendered(page.markdown()).tags
 
     assert tags(text) == tags("plain")
@@ -193,11 +196,12 @@ def test_cost_counts_every_attempt_and_needs_a_price_for_every_gpu(finished):
 @pytest.mark.servers
 def test_in_a_browser_it_asks_for_nothing_and_fits_a_phone(finished):
     long = "x" * 300
-    made = finished.model(
-        files={"train/0": long}, details={"samples": [{"prompt": MARKUP, "completion": long}]}
-    )
+    samples = [{"prompt": MARKUP, "completion": long}]
+    made = answering(finished, [0] * 9, text=long, files={"train/0": long}, samples=samples)
     finished.attempt(made["weights"], {1: {"loss": 2}, 2: {"loss": 1}})
-    others = {"parent": finished.model("base", seed=2), "champion": finished.model(seed=3)}
+    others = {
+        role: answering(finished, [1] * 9, role, text=MARKUP) for role in ("parent", "champion")
+    }
     verdict = {"checks": [check(False, long)]}
     files, _ = finished.report(made, others=others, description=long, verdict=verdict)
 
@@ -211,6 +215,7 @@ def test_in_a_browser_it_asks_for_nothing_and_fits_a_phone(finished):
         assert not page.locator(".scrolls").evaluate_all(clipped)
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True]
         assert page.locator("pre b").inner_text() == MARKUP
+        assert page.locator(".replies .written").nth(1).inner_text() == MARKUP
         assert all(url.startswith("data:") for url in requests)
 
 
@@ -233,3 +238,82 @@ def test_what_was_not_scored_is_said_and_a_champion_is_shown_on_the_same_text(fi
     for form in both_forms(files):
         assert "7 of 90 held-out tokens" in form.text
         assert "behind by 0.2500" in form.text and "behind by 0.5000" not in form.text
+
+
+def answering(finished, scores, name="tiny", text=None, facts=None, samples=(), **more):
+    """A model with these scores on the task faq, as a list or by the items' numbers."""
+    scores = scores if isinstance(scores, dict) else dict(enumerate(scores))
+    rows = [
+        {"id": f"id{n}", "score": score, "reasoning": "unshown thoughts", "reason": text}
+        | {"question": text or f"Q{n}?", "expected": text or f"E{n}."}
+        | {"answer": text or f"{name} says {n}."}
+        for n, score in scores.items()
+    ]
+    metrics = mean_of("faq.accuracy", [s for s in scores.values() if s is not None])
+    details = {"tasks": {"faq": facts or {"score": "exact"}}, "samples": samples}
+    return finished.model(name, metrics, details=details, answers={"faq": rows}, **more)
+
+
+def test_answers_stand_side_by_side_by_their_ids_and_regressions_come_first(finished):
+    made = answering(finished, [1, 0, 1, 0, 0, None])
+    others = {
+        "parent": answering(finished, {5: 1, 4: 0, 3: 1, 2: 0, 1: 0, 0: 1}, "base"),
+        "champion": answering(finished, {4: 1, 3: 0, 2: 1, 1: 0}, "old"),
+    }
+
+    files, _ = finished.report(made, others=others)
+
+    for form in both_forms(files):
+        order = ["Parent 5 1 1 +0.0000 within noise", "Champion 4 0 1 -0.2500 within noise"]
+        order += ["Q4?", "E4.", "tiny says 4.", "base says 4.", "old says 4.", "Q3?"]
+        order += ["Improvement", "Q2?", "Not right", "Q1?", "No verdict", "Q5?", "not asked", "Q0?"]
+        places = [form.text.index(text) for text in order]
+        assert places == sorted(places)
+        assert "model-labelled" not in form.text and "unshown" not in form.text
+
+
+def test_pairing_finds_a_difference_that_the_standard_errors_hide(finished):
+    made = answering(finished, [1] * 50 + [0] * 50)
+    others = {
+        "parent": answering(finished, [1] * 45 + [0] * 55, "base"),
+        "champion": answering(finished, [1] * 56 + [0] * 44, "old"),
+    }
+
+    for form in both_forms(finished.report(made, others=others)[0]):
+        assert "differs by 0.0500, p = 0.06" in form.text and "+0.0500 within noise" in form.text
+        assert "ahead by 0.0600, p = 0.031" in form.text and "worse, beyond noise" in form.text
+
+
+def test_a_judges_scores_are_called_model_labelled_wherever_they_stand(finished):
+    made = answering(finished, [1, 0], facts={"score": "judge", "judge": "big-model"})
+    verdict = {"checks": [check(True, "Enough.") | {"metric": "faq.accuracy"}]}
+
+    for form in both_forms(finished.report(made, verdict=verdict)[0]):
+        assert "Enough. The score is model-labelled." in form.text
+        assert "faq.accuracy, model-labelled" in form.text
+        assert "model-labelled: big-model gave them" in form.text
+        assert form.text.count("model-labelled") == 4
+
+
+def test_answers_stay_text(finished):
+    text = f"{MARKUP} https://example.com www.example.com \\| </p>\ud800"
+    made, parent = (answering(finished, [0], name, text=text) for name in ("tiny", "base"))
+
+    files, _ = finished.report(made, others={"parent": parent})
+
+    for form in both_forms(files):
+        assert not form.tags & {"script", "img", "a"}
+        assert form.text.count(text[:-1] + "\N{REPLACEMENT CHARACTER}") == 6
+    assert b"https://example" not in files["report.md"] and b"www.ex" not in files["report.md"]
+
+
+def test_many_long_answers_make_a_small_report(finished):
+    text = f"start {'x' * 5000} end"
+    made, parent = (answering(finished, [n] * 200, f"m{n}", text=text) for n in (0, 1))
+
+    files, _ = finished.report(made, others={"parent": parent})
+
+    assert len(files["report.html"]) < 100_000
+    for form in both_forms(files):
+        assert "regression 20 of 200" in form.text and "4,410 characters" in form.text
+        assert form.text.count("x end") == 20 * 6
