@@ -18,6 +18,8 @@ from support.team import Member
 from weightline.stages import STAGE_NAMES
 from weightline_jobs.cli import ui
 
+USUAL_STAGES = [name for name in STAGE_NAMES if name not in ("gguf", "release")]
+
 
 def statuses(stages):
     return {name: stage["status"] for name, stage in stages.items()}
@@ -30,7 +32,7 @@ def jobs_started(lab):
 def test_the_first_run_builds_a_model_that_has_learned(built_lab):
     stages = built_lab.first_run
 
-    assert statuses(stages) == dict.fromkeys(STAGE_NAMES[:-1], "built")
+    assert statuses(stages) == dict.fromkeys(USUAL_STAGES, "built")
     assert all({"recipe", "partition", "key", "digest", "uri"} <= s.keys() for s in stages.values())
     weights = stages["weights"]["metrics"]
     assert (weights["steps"], weights["tokens"]) == (20, 20 * 8 * 32)
@@ -114,7 +116,7 @@ def test_moving_touching_changing_compute_and_losing_all_but_the_store_rebuild_n
 
     stages = lab.stages("run", "tiny")
 
-    assert statuses(stages) == dict.fromkeys(STAGE_NAMES[:-1], "reused")
+    assert statuses(stages) == dict.fromkeys(USUAL_STAGES, "reused")
     assert [s["digest"] for s in stages.values()] == [
         s["digest"] for s in built_lab.first_run.values()
     ]
@@ -139,7 +141,7 @@ def test_a_new_learning_rate_rebuilds_from_weights_on_and_plan_says_why(lab):
     plan = lab.stages("plan", "tiny")
 
     assert [name for name, stage in plan.items() if stage["status"] == "build"] == list(
-        STAGE_NAMES[4:-1]
+        USUAL_STAGES[4:]
     )
     assert plan["weights"]["reason"] == "learning_rate: 0.01 → 0.02"
     assert sorted(lab.root.rglob("*")) == files
@@ -154,7 +156,7 @@ def test_a_second_recipe_shares_equal_stages_however_it_spells_them(lab):
 
     stages = statuses(lab.stages("run", "twin"))
 
-    assert stages == dict.fromkeys(STAGE_NAMES[:-2], "reused") | {"report": "built"}
+    assert stages == dict.fromkeys(USUAL_STAGES[:-1], "reused") | {"report": "built"}
 
 
 @pytest.mark.slow

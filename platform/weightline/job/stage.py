@@ -218,6 +218,11 @@ class Stage(BackEnd[P]):
         """
         return self.name
 
+    @property
+    def stands_beside(self) -> bool:
+        """It has settings of its own and takes over no role, so that only a report names it."""
+        return bool(self.section) and self.provides == self.name
+
     def applies_to(self, recipe: Recipe) -> bool:
         return self.section is None or getattr(recipe, self.name) is not None
 

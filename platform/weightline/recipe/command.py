@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from weightline.base.shell_scripts import without_quotes
+from weightline.recipe.gguf import GgufTypes
 from weightline.recipe.section import Section
 
 PLACEHOLDER = re.compile(r"\{\{([A-Za-z_]\w*)\}\}|(?<!\$)\{([A-Za-z_]\w*)\}", flags=re.ASCII)
@@ -90,3 +91,5 @@ class Export(Section):
     """Converts `{weights}` into a Hugging Face model in `{output}`."""
     source: str | None = None
     """The folder that the command runs in. Default: train.source."""
+    gguf: GgufTypes = []
+    """The types of GGUF file to make for llama.cpp, such as q8_0, q4_k_m and f16."""

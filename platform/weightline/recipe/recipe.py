@@ -81,7 +81,7 @@ class Recipe(Section):
     checkpoints: CheckpointPolicy = CheckpointPolicy()
     compute: Compute = Compute()
     export: Export | bool | None = None
-    """False ends the recipe at its weights. A section names an outside trainer's converter."""
+    """False ends the recipe at its weights. A section adds GGUF files, or names a converter."""
     evaluate: Evaluate = Evaluate()
     release: Release | None = None
     partitions: Partitions | None = None

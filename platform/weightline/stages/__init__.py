@@ -15,6 +15,7 @@ STAGE_NAMES = [
     "weights",
     "hf_export",
     "evaluation",
+    "gguf",
     "report",
     "release",
 ]
@@ -35,8 +36,7 @@ def providers(role: str) -> "list[Stage[Any]]":
 
 
 def side_stages() -> "list[Stage[Any]]":
-    """Those with settings of their own that take over no role, so that no model need show them."""
-    return [stage for stage in all_stages() if stage.section and stage.provides == stage.name]
+    return [stage for stage in all_stages() if stage.stands_beside]
 
 
 def source_stage() -> "Stage[Any]":

@@ -58,11 +58,14 @@ class HfExport(Stage[ExportParams]):
 
     def reads(self, recipe: Recipe) -> list[Any]:
         written = [] if recipe.export is None else [recipe.written("export")]
+        if recipe.converter.gguf:  # That key is another stage's.
+            written = [own] if (own := recipe.written_keys("export", "command", "source")) else []
         return [*written, *command_settings(recipe, "export")]
 
     def makes_a_trial(self, recipe: Recipe) -> list[Any]:
         """Not `export: false`, which only ends the run early."""
-        return [recipe.converter, *command_settings(recipe, "export")]
+        converter = recipe.converter
+        return [converter.command, converter.source, *command_settings(recipe, "export")]
 
     def recorded_keys(self) -> Sequence[str]:
         return "export.command", "description"

@@ -161,6 +161,15 @@ def has_experts(recipe: Recipe) -> bool | None:
     return None
 
 
+def starting_config(recipe: Recipe, vocab_size: int) -> dict[str, Any]:
+    """As its config.json would be, with room for that many tokens. It must have no parent."""
+    model = _recipes_skeleton(recipe, vocab_size)
+    values = _read_config(recipe, "model.from") if recipe.model.source else model.config.to_dict()
+    if "vocab_size" in values:
+        values["vocab_size"] = max(values["vocab_size"], vocab_size)
+    return values | {"architectures": values.get("architectures") or [type(model).__name__]}
+
+
 def check_model(recipe: Recipe) -> None:
     """Refuse a model that can't be built, fetched or trained as the recipe says."""
     if Architecture.of(recipe).is_plain_depth or recipe.model.parent:

@@ -27,7 +27,7 @@ def left_out(recipe: Recipe) -> set[str]:
 def exports(recipe: Recipe) -> bool:
     if isinstance(recipe.export, bool):
         return recipe.export
-    if not recipe.train.command or recipe.converter.command:
+    if not recipe.train.command or recipe.converter.command or recipe.converter.gguf:
         return True
     if recipe.train.adapter:
         return adapter_named(recipe.train.adapter).writes_hf_model
