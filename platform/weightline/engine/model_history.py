@@ -53,6 +53,9 @@ def models_of(store: Store, recipe: str) -> list[Recorded]:
         known = models.get(_identity(noted))
         if known is None or known.model.removed:
             models[_identity(noted)] = _from_note(store, noted)
+        else:  # The model that it was compared with may be gone.
+            model = replace(known.model, changes=noted.changes)
+            models[_identity(noted)] = replace(known, model=model)
     ledger = read_ledger(store, recipe)
     return sorted((_with_releases(each, ledger) for each in models.values()), key=_when)
 
@@ -86,8 +89,10 @@ def note_models(store: Store) -> None:
     """Before `gc`, so that `history` still knows the scores and changes of what it takes."""
     for name in History(store).recipes():
         noted = _noted(store, name)
-        for model in (each.model for each in models_of(store, name)):
-            if not (model.current or model.removed or model in noted):
+        for each in models_of(store, name):
+            model = replace(each.model, current=False)
+            is_at_risk = model.changes or not each.model.current
+            if is_at_risk and not model.removed and model not in noted:
                 store.write(note_path(store, model), _Noted(model=model))
 
 
