@@ -1,13 +1,32 @@
-"""Jobs, sensors, definitions and the command line."""
+"""Jobs, sensors, definitions, the command line and the Python API."""
 
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from weightline.base.errors import Cancelled, GateMissed, InputError, StageFailed, WeightlineError
+from weightline.engine.model_summary import Model, Released
+from weightline_jobs.api import BuiltStage, MetricRow, Plan, PlannedStage, Project, open_project
+
 if TYPE_CHECKING:
     from dagster import Definitions
 
-__all__ = ["build_definitions"]
+__all__ = [
+    "BuiltStage",
+    "Cancelled",
+    "GateMissed",
+    "InputError",
+    "MetricRow",
+    "Model",
+    "Plan",
+    "PlannedStage",
+    "Project",
+    "Released",
+    "StageFailed",
+    "WeightlineError",
+    "build_definitions",
+    "open_project",
+]
 
 
 def build_definitions(project: str | PathLike[str]) -> "Definitions":
@@ -18,7 +37,7 @@ def build_definitions(project: str | PathLike[str]) -> "Definitions":
     # The command line is in this package too, and starts without Dagster.
     import dagster as dg
 
-    from weightline.engine.project import Project
+    from weightline.engine import project as engine
     from weightline_assets.assets import project_assets
     from weightline_assets.steps import RESOURCE_KEY, engine_resource
     from weightline_jobs.pruning import prune_job, pruning_sensor
@@ -26,7 +45,7 @@ def build_definitions(project: str | PathLike[str]) -> "Definitions":
     from weightline_jobs.staleness import sources_sensor
     from weightline_jobs.trial import trial_job
 
-    found = Project.find(Path(project))
+    found = engine.Project.find(Path(project))
     own = dg.Definitions(
         assets=project_assets(found),
         jobs=[trial_job, prune_job],

@@ -160,18 +160,34 @@ def test_dagster_names(empty_lab):
     snapshots.check("dagster", dagster_facts(build_definitions(empty_lab.root)))
 
 
+def python_facts(name, value):
+    if not inspect.isclass(value):
+        yield name, str(inspect.signature(value))
+    elif issubclass(value, Exception):
+        yield name, f"extends {value.__base__.__name__}"
+    else:
+        yield from ((name, field) for field in value.__annotations__)
+        methods = inspect.getmembers(value, inspect.isfunction)
+        for method, function in (each for each in methods if each[0][0] != "_"):
+            for each in list(inspect.signature(function).parameters.values())[1:]:
+                shown = str(each.replace(annotation=each.empty))
+                yield f"{name}.{method}", shown + " by name" * (each.kind == each.KEYWORD_ONLY)
+
+
 def test_the_python_api_and_that_the_manual_lists_it():
     public = {
         f"{package.__name__}.{name}": getattr(package, name)
         for package in (weightline, weightline_assets, weightline_jobs)
         for name in getattr(package, "__all__", [])
     }
-    facts = {(name, str(inspect.signature(function))) for name, function in public.items()}
+    facts = {fact for each in public.items() for fact in python_facts(*each)}
     assert isinstance(definitions.defs, type(dg.definitions(lambda: dg.Definitions())))
     snapshots.check("python", facts | {(definitions.__name__, "a Dagster code location")})
 
-    manual = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text("utf-8")
-    assert {*public, definitions.__name__} <= set(re.findall(r"`([\w.]+)", manual))
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / page).read_text("utf-8") for page in ("compatibility.md", "python.md"))
+    named = set(re.findall(r"`([\w.]+)", manual))
+    assert {*public, definitions.__name__} <= named | {f"weightline_jobs.{each}" for each in named}
 
 
 def test_renewing_accepts_an_addition_and_never_a_removal(tmp_path, monkeypatch):

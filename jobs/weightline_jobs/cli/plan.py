@@ -5,7 +5,7 @@ import difflib
 import sys
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
 from weightline.base.units import format_duration
@@ -16,12 +16,13 @@ from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import label
 from weightline.engine.placement import Clusters
 from weightline.engine.plan import Decision, make_plan
-from weightline.engine.project import NO_OVERRIDES
+from weightline.engine.project import NO_OVERRIDES, Project
 from weightline.engine.resolver import Resolver
 from weightline.engine.sizing import Size, Sizer
 from weightline.job.stage import StageRef
 from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.gpus import GPUS
+from weightline.recipe.overrides import Overrides
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import format_money
 from weightline.tracking.connection import without_credentials
@@ -33,6 +34,18 @@ from weightline_jobs.cli.running import skipped_json
 _REASON_WIDTH = 84
 
 Plans = dict[str, tuple[list[Decision], Estimate]]
+
+
+class Planned(NamedTuple):
+    plans: Plans
+    recipes: dict[str, Recipe]
+    sizes: dict[StageRef, Size]
+    skipped: list[dict[str, Any]]
+    problems: list[str]
+
+    def raise_problems(self) -> None:
+        refusals = (text for each in self.sizes.values() for text in each.refusals)
+        raise_together([*self.problems, *refusals])
 
 
 def plan(
@@ -56,12 +69,41 @@ def plan(
         raise InputError(
             "--set, --data-fraction, --partition and --cluster apply to one recipe. Name it."
         )
+    last = options.last_stage(until, skip_export)
+    planned = plan_recipes(project, recipe, overrides, last, fresh, keep_sources)
+    plans, recipes, sizes, skipped, _ = planned
+    for number, (name, (stages, size)) in enumerate(plans.items()):
+        if not as_json:
+            print("\n" * (number > 0), end="")
+            _print(stages, size, recipes[name])
+            print_machines(stages, sizes)
+        warnings = [
+            text for each in stages if each.ref in sizes for text in sizes[each.ref].warnings
+        ]
+        for warning in [*(size.warnings if _trains(stages, name) else []), *warnings]:
+            sys.stdout.flush()
+            say(f"warning: {warning}")
+    sys.stdout.flush()
+    planned.raise_problems()
+    if as_json:
+        print_json(_as_json(plans, sizes) | ({"skipped": skipped} if skipped else {}))
+
+
+def plan_recipes(
+    project: Project,
+    recipe: str | None,
+    overrides: Overrides,
+    last: str | None,
+    fresh: bool,
+    keep_sources: bool,
+) -> Planned:
+    """For one recipe, a sweep's points, or else all. A fault in one does not stop the others."""
     names = options.members(project, recipe, overrides) if recipe else project.recipe_names()
     if not names:
         raise InputError(f"{project.root / 'recipes'} holds no recipe. Add recipes/NAME.yaml.")
 
     plans, skipped, problems = {}, [], []
-    last, local_files = options.last_stage(until, skip_export), Resolver(project).local_files
+    local_files = Resolver(project).local_files
     measurements, recipes = Measurements(project.store), {}
     sizes: dict[StageRef, Size] = {}
     clusters = Clusters(project)
@@ -85,22 +127,7 @@ def plan(
                 say(str(error))
             else:
                 problems.append(str(error))
-    plans = _with_sharing(plans)
-    for number, (name, (stages, size)) in enumerate(plans.items()):
-        if not as_json:
-            print("\n" * (number > 0), end="")
-            _print(stages, size, recipes[name])
-            print_machines(stages, sizes)
-        warnings = [
-            text for each in stages if each.ref in sizes for text in sizes[each.ref].warnings
-        ]
-        for warning in [*(size.warnings if _trains(stages, name) else []), *warnings]:
-            sys.stdout.flush()
-            say(f"warning: {warning}")
-    sys.stdout.flush()
-    raise_together([*problems, *(text for each in sizes.values() for text in each.refusals)])
-    if as_json:
-        print_json(_as_json(plans, sizes) | ({"skipped": skipped} if skipped else {}))
+    return Planned(_with_sharing(plans), recipes, sizes, skipped, problems)
 
 
 def _plan(resolver: Resolver, name: str, until: str | None) -> list[Decision]:

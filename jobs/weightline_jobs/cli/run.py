@@ -46,16 +46,14 @@ def run(
     """Build what a recipe is missing, and any recipe that it starts from, through Dagster."""
     project, last = options.open_project(folder), options.last_stage(until, skip_export)
     overrides = options.overrides_of(settings, data_fraction, cluster, trainer_arguments, partition)
-    names = options.members(project, recipe, overrides)
-    chosen = {name: options.to_build(project, name, overrides, name != names[0]) for name in names}
-    resolvers = [Resolver(project, name, chosen[name], fresh, keep_sources) for name in names]
-    runs = [Run(resolver, last, clear_cache) for resolver in resolvers]
+    runs = runs_of(project, recipe, overrides, last, fresh, keep_sources, clear_cache)
+    names = [each.name for each in runs]
     if dry_run:
         return print_dry_run(runs, as_json)
     inherited = inherited_cancellations(project)
-    scopes = {recipe}.union(*(each.cancellation_scopes for each in runs))
+    scopes = cancellation_scopes_of(recipe, runs)
     cancellations = inherited or CancellationWatch.from_now(project.store, scopes)
-    _check(runs, cancellations)
+    check_runs(runs, cancellations)
     if runs[0].resolver.is_trial(names[0]):
         say(f"This is a trial: it does not become the current version of {recipe}.")
     if detached and not inherited:
@@ -64,7 +62,7 @@ def run(
     if names != [recipe]:
         ending = run_sweep(recipe, runs, as_json)
         if ending.stages:
-            written = Overrides(partition=chosen[names[0]].partition)
+            written = Overrides(partition=runs[0].resolver.overrides.partition)
             _say_next([("compare", recipe), ("ui",)], written)
     else:
         ending = runs[0].execute()
@@ -75,7 +73,27 @@ def run(
         raise typer.Exit(ending.error.exit_code)
 
 
-def _check(runs: list[Run], cancellations: CancellationWatch) -> None:
+def runs_of(
+    project: Project,
+    recipe: str,
+    overrides: Overrides,
+    last: str | None,
+    fresh: bool,
+    keep_sources: bool,
+    clear_cache: bool = False,
+) -> list[Run]:
+    """One for the recipe, or for each point of a sweep."""
+    names = options.members(project, recipe, overrides)
+    chosen = {name: options.to_build(project, name, overrides, name != names[0]) for name in names}
+    resolvers = [Resolver(project, name, chosen[name], fresh, keep_sources) for name in names]
+    return [Run(resolver, last, clear_cache) for resolver in resolvers]
+
+
+def cancellation_scopes_of(recipe: str, runs: list[Run]) -> set[str]:
+    return {recipe}.union(*(each.cancellation_scopes for each in runs))
+
+
+def check_runs(runs: list[Run], cancellations: CancellationWatch) -> None:
     """All of a sweep's points, before any is trained."""
     problems = []
     for each in runs:
