@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from weightline.base.errors import InputError, suggest
 from weightline.base.hashing import fingerprint
@@ -12,6 +12,7 @@ from weightline.engine.lineage import last_provider
 from weightline.engine.project import Project
 from weightline.ml.evaluate.precision import precision_of
 from weightline.ml.evaluate.tasks import attachment_role
+from weightline.recipe.evaluate import CoreType
 from weightline.stages import side_stages
 from weightline.stages.reporting.scores import Score, best_of, scores_of
 from weightline.store.ancestry import Ancestry, dotted_settings
@@ -66,9 +67,7 @@ class Model:
         assert self.evaluation
         tasks, files = self.evaluation.params.get("tasks") or {}, self.evaluation.attachments
         if (task := metric.split(".")[0]) in tasks or metric == "core":
-            core = [
-                name for name in tasks if tasks[name]["type"] not in ("bits_per_byte", "lm_eval")
-            ]
+            core = [name for name in tasks if tasks[name]["type"] in get_args(CoreType)]
             names = core if metric == "core" else [task]
             return fingerprint(
                 {name: [tasks[name], files.get(attachment_role(name))] for name in names}

@@ -39,6 +39,7 @@ def secret_problems(recipe: Recipe, recorded: Sequence[str]) -> Iterator[str]:
         for key, text in _texts(section, value):
             variable = next((name for secret, name in known.items() if secret in text), None)
             is_prose = key.startswith("data.") or key in ("description", "evaluate.prompts")
+            is_prose |= key.startswith("evaluate.tasks.")
             written = f"{key.rpartition('.')[2]}={text}"
             if variable or (TOKEN.search(text) if is_prose else any(_literal_secrets(written))):
                 what = f"the value of {variable}" if variable else "a password or token"

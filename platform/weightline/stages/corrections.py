@@ -27,6 +27,7 @@ REASONS = {
     "trains_every_turn": "an earlier weightline may have trained the wrong tokens of its rows",
     "checks_for_held_out_copies": "it is checked for copies of the held-out text",
     "scores_only_unseen_text": "an earlier weightline may have scored text that was trained on",
+    "harness_chat_tasks": "the harness's tasks go through the chat template",
     "master_weights": "an earlier weightline lost updates by rounding them to bfloat16",
     "token_rows": "it trains the rows of chat tokens that the model has not learnt",
     "special_tokens": "it gets the special tokens that the template or the end of a turn needs",

@@ -1,10 +1,11 @@
 """The `evaluation` stage: how well a model predicts text and solves tasks, and what it writes."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weightline.base.errors import InputError, raise_together, require_extra
 from weightline.job.build_context import BuildContext
@@ -12,17 +13,22 @@ from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scal
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
 from weightline.job.task import Task
 from weightline.ml.evaluate.metrics import direction_by_name, harness_name
+from weightline.ml.evaluate.own_scorer import ARGUMENTS, require_columns, scorer_code
 from weightline.ml.evaluate.precision import keyed_precision
 from weightline.ml.evaluate.tasks import (
     EvaluationParams,
     LocalTask,
+    TaskFiles,
+    TaskParams,
     attachment_role,
+    scorer_role,
     tasks_of,
 )
 from weightline.ml.export.source import stored_precision
 from weightline.ml.models.context_length import default_length
 from weightline.ml.models.loading import Loading
-from weightline.ml.objectives import objective_of, row_format_of
+from weightline.ml.objectives import OBJECTIVES, objective_of, row_format_of
+from weightline.recipe.keyed_variables import keyed_variables
 from weightline.recipe.recipe import Recipe
 from weightline.stages.corrections import key_of
 from weightline.stages.external.evaluation import CommandEvaluation
@@ -32,12 +38,16 @@ from weightline.stages.external.stage_selection import (
     why_no_export,
 )
 from weightline.store.cache import DEFAULT_LIMIT
-from weightline.store.manifest import Manifest, Metrics
+from weightline.store.manifest import Manifest, Metrics, attachment_digest
 from weightline.store.store import Store
+
+if TYPE_CHECKING:
+    from weightline.ml.evaluate.questions import Question
 
 BESIDE = "beside"
 _BATCH_TOKENS = 8192
 _LEAST_BATCH_SHARE = 1 / 16
+_OF_WHOLE_TEXTS = {"word_perplexity", "byte_perplexity", "bits_per_byte"}
 
 
 class Evaluation(Stage[EvaluationParams]):
@@ -67,15 +77,26 @@ class Evaluation(Stage[EvaluationParams]):
 
     def reads(self, recipe: Recipe) -> list[Any]:
         own = [recipe.written("evaluate"), recipe.train.max_length]
+        own += filter(None, [_variables(recipe)])
         return [*own, *command_settings(recipe, "evaluate")]
 
     def recorded_keys(self) -> Sequence[str]:
-        return "evaluate.command", "evaluate.prompts"
+        return "evaluate.command", "evaluate.prompts", "evaluate.tasks"
 
     def named_files(self, recipe: Recipe) -> Iterator[NamedFiles]:
         for name, task in recipe.evaluate.tasks.items():
             key = f"evaluate.tasks.{name}.files"
             yield from (NamedFiles(key, entry, "data") for entry in task.files)
+        for name in _with_own_scorers(recipe):
+            key, paths = (
+                f"evaluate.tasks.{name}.score",
+                [str(recipe.evaluate.tasks[name].score).rpartition(":")[0]],
+            )
+            passed_over: Mapping[str, Any] = {}
+            with contextlib.suppress(InputError):  # `problems` says what is wrong with it.
+                code = scorer_code(recipe, name)
+                paths, passed_over = code.paths, code.left_out
+            yield from (NamedFiles(key, path, left_out=passed_over) for path in paths)
         if recipe.evaluate.bundle:
             yield NamedFiles("evaluate.bundle", recipe.evaluate.bundle)
         yield from command_folder("evaluate", recipe.evaluate.source)
@@ -85,9 +106,14 @@ class Evaluation(Stage[EvaluationParams]):
             tasks_of(recipe)
         except InputError as error:
             yield str(error)
+        for name in _with_own_scorers(recipe):
+            try:
+                scorer_code(recipe, name).columns((), ARGUMENTS)
+            except InputError as error:
+                yield str(error)
 
     def preflight(self, recipe: Recipe) -> None:
-        raise_together(_content_problems(tasks_of(recipe)))
+        raise_together(_content_problems(recipe, tasks_of(recipe)))
 
     def request(
         self, recipe: Recipe, inputs: Mapping[str, Manifest], context: PlanContext
@@ -96,6 +122,17 @@ class Evaluation(Stage[EvaluationParams]):
         limit = model.details.get("max_length")
         wanted = recipe.train.max_length or default_length(None)
         length = min(wanted, limit or wanted)
+        attachments = {
+            attachment_role(name): task.pin(context.local_files)
+            for name, task in tasks.items()
+            if task.paths
+        }
+        of_tasks = {name: task.params for name, task in tasks.items()}
+        for name in _with_own_scorers(recipe):
+            code = scorer_code(recipe, name)
+            files = attachments[scorer_role(name)] = code.pin(context.local_files)
+            own = {"scorer_file": code.entry, "scorer_digest": attachment_digest(files)}
+            of_tasks[name] = of_tasks[name].model_copy(update=own)
         params = EvaluationParams(
             max_length=length,
             sample_length=wanted if recipe.data and wanted != length else None,
@@ -103,19 +140,20 @@ class Evaluation(Stage[EvaluationParams]):
             max_new_tokens=recipe.evaluate.max_new_tokens,
             # Scores are taken without autocast, which flash attention needs for float32 weights.
             loading=Loading.of(recipe).model_copy(update={"attn_implementation": None}),
-            tasks={name: task.params for name, task in tasks.items()} or None,
+            tasks=of_tasks or None,
             tokenizer=None if model.role == "hf_export" else model.inputs["tokenizer"].digest,
             scores_only_unseen_text=_may_be_trained_on(recipe, inputs, tasks) or None,
             asks_which_way_is_better=_has_unknown_metric(tasks) or None,
+            harness_chat_tasks=_harness_chat_tasks(recipe, model, context.store),
+            variables=_variables(recipe),
         )
-        attachments = {
-            attachment_role(name): task.pin(context.local_files)
-            for name, task in tasks.items()
-            if task.paths
-        }
         sequences = recipe.compute.micro_batch_size
         batch = min(sequences * length, _BATCH_TOKENS) if isinstance(sequences, int) else None
-        options = {"batch_tokens": batch or _BATCH_TOKENS}
+        options: dict[str, Any] = {"batch_tokens": batch or _BATCH_TOKENS}
+        for name, task in recipe.evaluate.tasks.items():
+            if task.judge:
+                unkeyed = task.judge.model_dump(exclude={"model", "rubric"})
+                options.setdefault("judges", {})[name] = unkeyed
 
         def scored_in(precision: str | None) -> Request[EvaluationParams]:
             return Request(params.model_copy(update={"precision": precision}), attachments, options)
@@ -147,6 +185,7 @@ class Evaluation(Stage[EvaluationParams]):
         return Needs(cores_for(layout), memory, 0.1 * GB + scale.on_disk(files + held_out))
 
     def build(self, params: EvaluationParams, work: BuildContext) -> Metrics:
+        from weightline.ml.evaluate.items import task_files
         from weightline.ml.evaluate.rank_shares import joined
         from weightline.ml.evaluate.scoring import own_gpus, score, score_other
         from weightline.ml.evaluate.suite import find_overlap
@@ -161,17 +200,23 @@ class Evaluation(Stage[EvaluationParams]):
             if place is None:  # Its GPU holds part of another rank's model.
                 return {}
             work = replace(work, rank_info=place)
-            unseen = Unseen(models, params.tasks or {}, row_format_of, work)
+            tasks = params.tasks or {}
+            questions = {
+                name: _questions(name, task, task_files(name, work))
+                for name, task in tasks.items()
+                if task.type == "answer"
+            }
+            unseen = Unseen(models, tasks, row_format_of, work, questions)
             metrics = score(params, objective, unseen, gpus, work)
             if unseen.left_out:
                 work.out.details["left_out"] = [each.model_dump() for each in unseen.left_out]
             for each in unseen.left_out if work.rank_info.rank == 0 else []:
                 work.report.warn(str(each))
             if params.tasks and dataset:
-                work.out.details["overlap"] = find_overlap(params.tasks, work)
+                work.out.details["overlap"] = find_overlap(tasks, questions, work)
             if (
                 models[1:]
-                and Unseen(models[1:], params.tasks or {}, row_format_of, work).seen != unseen.seen
+                and Unseen(models[1:], tasks, row_format_of, work, questions).seen != unseen.seen
             ):
                 work.out.details[BESIDE] = score_other(
                     models[1], params, objective, unseen, gpus, work
@@ -219,7 +264,38 @@ def _has_unknown_metric(tasks: Mapping[str, LocalTask]) -> bool:
     return any(direction_by_name(f"task.{metric}") is None for metric in metrics)
 
 
-def _content_problems(tasks: Mapping[str, LocalTask]) -> Iterator[str]:
+def _with_own_scorers(recipe: Recipe) -> list[str]:
+    return [name for name, task in recipe.evaluate.tasks.items() if task.has_own_scorer]
+
+
+def _variables(recipe: Recipe) -> dict[str, str] | None:
+    return keyed_variables(recipe, Evaluation.name) if _with_own_scorers(recipe) else None
+
+
+def _harness_chat_tasks(recipe: Recipe, model: Manifest, store: Store) -> list[str] | None:
+    """A task that only measures whole texts has no prompt to put in a template."""
+    names = sorted(
+        name
+        for name, task in recipe.evaluate.tasks.items()
+        if task.type == "lm_eval" and task.chat_template is not False
+        if set(task.metrics) - _OF_WHOLE_TEXTS
+    )
+    if not names:
+        return None
+    from weightline.ml.evaluate.prompts import is_chat_model
+
+    return names if is_chat_model(model, store) else None
+
+
+def _questions(name: str, task: TaskParams, files: TaskFiles) -> list["Question"]:
+    """A pair's chosen answer is the expected one. Rows for kto and grpo are read as for sft."""
+    from weightline.ml.evaluate.questions import read_questions
+
+    formats = [rows for each in ("dpo", "sft") if (rows := OBJECTIVES[each].rows)]
+    return read_questions(name, task, files, formats)
+
+
+def _content_problems(recipe: Recipe, tasks: Mapping[str, LocalTask]) -> Iterator[str]:
     """Reads every row, so that a bad one does not wait for the training to end."""
     from weightline.ml.evaluate.items import doubles_spaces, read_items, read_texts
 
@@ -232,6 +308,11 @@ def _content_problems(tasks: Mapping[str, LocalTask]) -> Iterator[str]:
                         f"scored after two, which few models predict. Set evaluate.tasks.{name}."
                         f"delimiter to {json.dumps(task.params.delimiter[:-1])}."
                     )
+            elif task.params.type == "answer":
+                questions = _questions(name, task.params, task.files())
+                if name in _with_own_scorers(recipe):
+                    needed = scorer_code(recipe, name).columns((), ARGUMENTS)
+                    require_columns(str(task.params.score), needed, questions)
             elif task.params.type == "bits_per_byte":
                 sum(len(chunk) for text in read_texts(task.params, task.files()) for chunk in text)
         except InputError as error:

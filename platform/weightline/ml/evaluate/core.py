@@ -82,7 +82,7 @@ def _families(unscored: Mapping[Ids, int], tokens: int) -> Iterator[_Family]:
             yield _Family(len(stem) if some[1:] else 0, max(map(len, some)), some)
 
 
-def _can_go_on_from_a_cache(model: Any) -> bool:
+def has_usual_attention(model: Any) -> bool:
     """Whether reading a row in two parts gives what reading it whole does."""
     config = model.config
     is_known = is_stock(model) and config.model_type in _CHECKED
@@ -138,7 +138,7 @@ def score_spans(
     by_input: dict[Ids, list[Span]] = {}
     for span in dict.fromkeys(spans):
         by_input.setdefault(span.ids[:-1], []).append(span)
-    shares = _can_go_on_from_a_cache(model)
+    shares = has_usual_attention(model)
     unscored = {
         ids: len(ids) - max(span.scored for span in asked) if shares else 0
         for ids, asked in by_input.items()

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 from weightline.base.errors import InputError, suggest
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
+from weightline.ml.data.chat.example import Example, Message, Unusable
+from weightline.ml.data.chat.vocabulary import BREAK
 from weightline.ml.evaluate.metrics import STDERR, direction_by_name, harness_name
+from weightline.ml.evaluate.prompts import Prompts
 from weightline.ml.evaluate.tasks import LocalTask, TaskParams
 from weightline.store.manifest import Metrics
 
@@ -50,6 +53,7 @@ def score_with_harness(
     folder: Path | None,
     rank_info: RankInfo,
     report: Reporter,
+    converses: bool = False,
 ) -> tuple[Metrics, dict[str, Any]]:
     """Its metrics, shots and items. `folder` holds the task's own files as the project does."""
     from lm_eval.evaluator import evaluate
@@ -60,16 +64,24 @@ def score_with_harness(
             own = each.get_config("num_fewshot") or 0
             each.set_config(key="num_fewshot", value=own if task.shots is None else task.shots)
             each.set_fewshot_seed(seed=_SHOTS_SEED)
+        model = _language_model(subject, rank_info)
+        if converses:
+            prompts = Prompts.of_model(subject.folder, converses=True)
+            model.apply_chat_template = functools.partial(_as_conversation, prompts, name)
+            model.think_end_token = "</think>"
         with _advancing(subject.model, report):
             found = evaluate(
-                _language_model(subject, rank_info),
+                model,
                 loaded,
                 limit=task.limit,
                 bootstrap_iters=_BOOTSTRAP_DRAWS,
                 log_samples=False,
+                apply_chat_template=converses,
+                fewshot_as_multiturn=converses,
             )
     items = sum(counts["effective"] for counts in found["n-samples"].values())
     facts = {"shots": found["n-shot"].get(name), "items": items}
+    facts |= {"chat_template": True} if converses else {}
     declared = found.get("higher_is_better", {}).get(name) or {}
     directions = {harness_name(m): declared.get(m.partition(",")[0]) for m in task.metrics or []}
     if untold := {
@@ -79,6 +91,20 @@ def score_with_harness(
     }:
         facts["higher_is_better"] = untold
     return _kept(name, found["results"][name], task.metrics or []), facts
+
+
+def _as_conversation(
+    prompts: Prompts, name: str, chat_history: list[Message], add_generation_prompt: bool = True
+) -> str:
+    """Without a prompt for a new turn, the last message is the start of the answer."""
+    asked, start = chat_history, ""
+    if not add_generation_prompt:
+        asked, start = chat_history[:-1], chat_history[-1]["content"]
+    try:
+        return prompts.text(Example(asked, ())).replace(BREAK, "") + start
+    except Unusable as reason:
+        key = f"evaluate.tasks.{name}"
+        raise InputError(f"{key}: {reason}. Set {key}.chat_template to false.") from None
 
 
 def _manager(files: Iterable[Path]) -> Any:

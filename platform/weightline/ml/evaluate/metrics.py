@@ -153,4 +153,4 @@ def harness_name(metric: str) -> str:
 def _metrics_of(task: TaskParams) -> list[str]:
     if task.metrics:
         return [harness_name(metric) for metric in task.metrics]
-    return ["accuracy" if task.has_items else "bits_per_byte"]
+    return ["bits_per_byte" if task.type == "bits_per_byte" else "accuracy"]

@@ -22,6 +22,13 @@ from weightline.ml.models.loading import quietly
 _OPENING_TOKENS = 12
 _ROWS_ANSWERED = 3
 
+GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+
+
+def stop_ids_of(model: Any) -> list[int]:
+    stop = model.generation_config.eos_token_id
+    return stop if isinstance(stop, list) else [] if stop is None else [stop]
+
 
 def generate(
     model: Any,
@@ -37,8 +44,7 @@ def generate(
     if limit := context_of(model.config)["max_length"]:
         prompt = prompt[-max(limit - max_new_tokens, limit // 2, 1) :]
         max_new_tokens = max(1, min(max_new_tokens, limit - len(prompt)))
-    stop = model.generation_config.eos_token_id
-    stops = stop if isinstance(stop, list) else [stop]
+    stops = stop_ids_of(model)
     tokens: list[int] = []
 
     def is_done(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
@@ -48,7 +54,6 @@ def generate(
         return torch.tensor([done], device=input_ids.device)
 
     sampling = {"do_sample": True, "temperature": temperature}
-    greedy = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
     input_ids = torch.tensor([list(prompt)], device=model.device)
     with quietly():
         model.generate(
@@ -57,7 +62,7 @@ def generate(
             max_new_tokens=max_new_tokens,
             num_beams=1,
             stopping_criteria=[is_done],
-            **(sampling if temperature else greedy),
+            **(sampling if temperature else GREEDY),
         )
     return tokens
 

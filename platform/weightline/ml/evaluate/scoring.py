@@ -182,7 +182,7 @@ def score(
     else:
         metrics = on_text(subject, params, unseen, work)
     if params.tasks:
-        metrics |= score_tasks(subject, params.tasks, params.max_length, unseen, work)
+        metrics |= score_tasks(subject, params, unseen, work)
     return metrics
 
 

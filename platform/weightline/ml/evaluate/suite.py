@@ -18,13 +18,15 @@ from weightline.ml.data.readers.formats import reader_version
 from weightline.ml.data.readers.text import in_blocks
 from weightline.ml.data.repeats import Hashes, run_hashes
 from weightline.ml.data.tokenizer.encoder import Encoder, Piece
+from weightline.ml.evaluate.answers import score_answers
 from weightline.ml.evaluate.core import Accuracy, core_metrics, score_items
 from weightline.ml.evaluate.harness import score_with_harness
 from weightline.ml.evaluate.items import read_items, read_texts, task_files
 from weightline.ml.evaluate.loss import bits_per_byte_only, score_windows
+from weightline.ml.evaluate.questions import Question
 from weightline.ml.evaluate.rank_shares import gather, sum_over
 from weightline.ml.evaluate.subject import Subject
-from weightline.ml.evaluate.tasks import TaskFiles, TaskParams, attachment_role
+from weightline.ml.evaluate.tasks import EvaluationParams, TaskFiles, TaskParams, attachment_role
 from weightline.ml.evaluate.texts import windows_of
 from weightline.ml.evaluate.unseen import Unseen
 from weightline.store.manifest import Metrics, content_digest
@@ -123,14 +125,11 @@ def _rows(dataset: Artifact, rank_info: RankInfo) -> Iterable[np.ndarray]:
 
 
 def score_tasks(
-    subject: Subject,
-    tasks: Mapping[str, TaskParams],
-    length: int,
-    unseen: Unseen,
-    work: BuildContext,
+    subject: Subject, params: EvaluationParams, unseen: Unseen, work: BuildContext
 ) -> Metrics:
     """With a bundle, `core` is of its tasks alone, so that it compares with published figures."""
     metrics: Metrics = {}
+    tasks, length = params.tasks or {}, params.max_length
     details = work.out.details["tasks"] = {}
     in_core: list[Accuracy | None] = []
     has_bundle = any(task.bundled for task in tasks.values())
@@ -155,10 +154,17 @@ def score_tasks(
             if (texts := unseen.documents(name)) is None:
                 texts = read_texts(task, task_files(name, work))
             found, facts = _score_text(subject, texts, length, work)
+        elif task.type == "answer":
+            questions = unseen.questions[name]
+            new = [questions[number] for number in unseen.items(name, len(questions))]
+            found, facts = score_answers(subject, name, task, new, work)
         else:
-            folder = _copy_of_files(name, work)
+            folder, converses = (
+                _copy_of_files(name, work),
+                name in (params.harness_chat_tasks or []),
+            )
             found, facts = score_with_harness(
-                subject, name, task, folder, work.rank_info, work.report
+                subject, name, task, folder, work.rank_info, work.report, converses
             )
         metrics |= {f"{name}.{metric}": value for metric, value in found.items()}
         blank = {"type": task.type, "shots": task.shots, "baseline": None, "centered": None}
@@ -168,7 +174,9 @@ def score_tasks(
     return metrics | (core_metrics(scored) if scored == in_core else {})
 
 
-def find_overlap(tasks: Mapping[str, TaskParams], work: BuildContext) -> dict[str, Any]:
+def find_overlap(
+    tasks: Mapping[str, TaskParams], questions: Mapping[str, Sequence[Question]], work: BuildContext
+) -> dict[str, Any]:
     """It depends on no model, so the evaluations of a parent and a champion recall it."""
     dataset, rank_info = work.inputs["dataset"], work.rank_info
     tasks = {name: task for name, task in tasks.items() if task.type != "lm_eval"}
@@ -180,6 +188,7 @@ def find_overlap(tasks: Mapping[str, TaskParams], work: BuildContext) -> dict[st
             task.limit,
             content_digest(work.inputs[attachment_role(name)].files.values()),
             *filter(None, [reader_version(work.inputs[attachment_role(name)].files)]),
+            *(each.id for each in questions.get(name, [])),
         ]
         for name, task in tasks.items()
     }
@@ -190,7 +199,12 @@ def find_overlap(tasks: Mapping[str, TaskParams], work: BuildContext) -> dict[st
     if memo := gather(rank_info, work.shared.recall(key))[0]:
         return memo.details
 
-    texts = {name: _texts_to_find(task, task_files(name, work)) for name, task in tasks.items()}
+    texts = {
+        name: list(map(_longest_text, questions[name]))
+        if name in questions
+        else _texts_to_find(task, task_files(name, work))
+        for name, task in tasks.items()
+    }
     search = Search(texts, Encoder(dataset.upstream("tokenizer").folder()))
     read = _search_training_data(
         search,
@@ -247,6 +261,11 @@ def _score_text(
         subject.batch_tokens,
     )
     return bits_per_byte_only(found), facts
+
+
+def _longest_text(question: Question) -> str:
+    expected = question.expected.text if question.expected else ""
+    return max([*question.user_turns, expected], key=len)
 
 
 def _texts_to_find(task: TaskParams, files: TaskFiles) -> list[str]:

@@ -28,6 +28,7 @@ from weightline.store.manifest import StoredFile
 from weightline.store.shared import LocalFiles
 
 _CONTENTS, _BASELINES, DATA = "core.yaml", "eval_meta_data.csv", "eval_data"
+_ANSWER_TOKENS = 512
 _LABEL, _BASELINE = "Eval Task", "Random baseline"
 
 
@@ -113,6 +114,11 @@ TaskFiles = list[tuple[Path, StoredFile]]
 """Each file where it can be read, with its description."""
 
 
+class JudgeParams(Params):
+    model: str
+    rubric: str
+
+
 class TaskParams(Params):
     type: TaskType
     shots: int | None = None
@@ -124,6 +130,14 @@ class TaskParams(Params):
     bundled: bool = False
     reader_version: int | None = None
     """Set only if an earlier release may have misread such files."""
+    score: str | None = None
+    judge: JudgeParams | None = None
+    columns: dict[str, str] | None = None
+    max_new_tokens: int | None = None
+    scorer_file: str | None = None
+    """Of the user's own scorer, among its files."""
+    scorer_digest: str | None = None
+    """Of those files, so that scores by other code are not taken for the same measure."""
 
     @property
     def has_items(self) -> bool:
@@ -156,6 +170,15 @@ def attachment_role(task: str) -> str:
     return f"task_{task}"
 
 
+def scorer_role(task: str) -> str:
+    return f"scorer_{task}"
+
+
+def answers_path(task: str) -> str:
+    """In the evaluation's artifact."""
+    return f"answers/{task}.jsonl"
+
+
 def tasks_of(recipe: Recipe) -> dict[str, LocalTask]:
     """It lists files, but reads only a bundle's contents. All faults are raised together."""
     tasks, problems = {}, []
@@ -179,6 +202,15 @@ def tasks_of(recipe: Recipe) -> dict[str, LocalTask]:
 
 
 def own_params(recipe: Recipe, task: EvaluationTask) -> TaskParams:
+    if task.type == "answer":
+        return TaskParams(
+            type=task.type,
+            limit=task.limit or recipe.evaluate.limit,
+            score=task.score or "exact",
+            judge=task.judge and JudgeParams(model=task.judge.model, rubric=task.judge.rubric),
+            columns=task.columns or None,
+            max_new_tokens=task.max_new_tokens or _ANSWER_TOKENS,
+        )
     is_harness, baseline = task.type == "lm_eval", task.baseline
     return TaskParams(
         type=task.type,
@@ -262,6 +294,10 @@ class EvaluationParams(Params):
     """None where nothing that is scored can have been trained on."""
     asks_which_way_is_better: bool | None = None
     """Set for a metric of the harness whose name does not tell."""
+    harness_chat_tasks: list[str] | None = None
+    """The harness's tasks that go through the model's chat template."""
+    variables: dict[str, str] | None = None
+    """Of `compute.env`, for a scorer of the user's, which may read them."""
 
     @property
     def dtype(self) -> str:

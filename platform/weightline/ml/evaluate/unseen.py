@@ -1,15 +1,17 @@
 """What is left to score of the held-out text, rows and tasks, without all that was trained on."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightline.base.hashing import fingerprint
 from weightline.job.build_context import Artifact, BuildContext, RankInfo
 from weightline.ml.data.chat.build import rows_with_trained_prompts
+from weightline.ml.data.chat.example import Unusable
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.chat.row_format import FormatOf, RowFormat, StoredRow
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout
@@ -27,9 +29,12 @@ from weightline.ml.data.repeats import (
 from weightline.ml.data.tokenizer.encoder import Encoder, Piece
 from weightline.ml.evaluate.items import Item, read_items, read_texts, task_files
 from weightline.ml.evaluate.metrics import LeftOut
+from weightline.ml.evaluate.prompts import Prompts
+from weightline.ml.evaluate.questions import Question
 from weightline.ml.evaluate.rank_shares import gather
 from weightline.ml.evaluate.tasks import TaskParams, attachment_role
 from weightline.ml.evaluate.texts import documents_in, windows_of
+from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
 from weightline.store.manifest import content_digest
 from weightline.store.shared import Memo
 
@@ -55,8 +60,11 @@ class Unseen:
         tasks: Mapping[str, TaskParams],
         format_of: FormatOf,
         work: BuildContext,
+        questions: Mapping[str, Sequence[Question]] | None = None,
     ) -> None:
         self._format_of = format_of
+        self.questions = questions or {}
+        """All those of each `answer` task."""
         self._work, self._dataset = work, work.inputs.get("dataset")
         self._tasks = {name: task for name, task in tasks.items() if task.type != "lm_eval"}
         self.left_out: list[LeftOut] = []
@@ -135,7 +143,9 @@ class Unseen:
     def _search(self) -> dict[str, list[Span]]:
         work, speller = self._work, self._speller
         with work.report.busy():
-            ids = {n: self._task_ids(n) for n, task in self._tasks.items() if not task.has_items}
+            ids = {
+                n: self._task_ids(n) for n, t in self._tasks.items() if t.type == "bits_per_byte"
+            }
             passages = {name: Passages(self._text_speller.text(ids[name])) for name in ids}
             if len(self._held_out):
                 passages[_HELD_OUT] = Passages(speller.text(self._held_out), bool(self._rows))
@@ -146,6 +156,8 @@ class Unseen:
                 if task.has_items
             }
             asked = [text for some in items.values() for q, a in some for text in (q, a, q + a)]
+            questions = {name: self._spelt_questions(some) for name, some in self.questions.items()}
+            asked += [text for some in questions.values() for each in some for text in each.texts]
             whole = WholeTexts([*prompts, *asked])
         searched = 0
         for text in _training_texts(self._datasets.values(), self._format_of, work.rank_info):
@@ -167,6 +179,8 @@ class Unseen:
             masks[name] = spelt_by.tokens_in([s for e in spans for s in e.get(name, [])], some)
         for name, pairs in items.items():
             masks[name] = np.array([_is_solved_in(found, *pair) for pair in pairs])
+        for name, spelt in questions.items():
+            masks[name] = np.array([each.is_solved_in(found) for each in spelt])
         return {name: spans_of(mask) for name, mask in masks.items()}
 
     def _prompts(self) -> list[bytes]:
@@ -190,6 +204,38 @@ class Unseen:
         texts = (text for item in items for text in item.options[item.gold])
         spelt = list(self._spelt(texts))
         return list(zip(spelt[::2], spelt[1::2], strict=True))
+
+    def _spelt_questions(self, questions: Sequence[Question]) -> list["_SpeltQuestion"]:
+        turns = self._spelt(turn for each in questions for turn in each.user_turns)
+        answers = self._spelt(each.expected.text if each.expected else "" for each in questions)
+        spelt = [
+            _SpeltQuestion(list(itertools.islice(turns, len(each.user_turns))), answer, [])
+            for each, answer in zip(questions, answers, strict=True)
+        ]
+        for prompts, speller in self._templates:
+            for question, each in zip(questions, spelt, strict=True):
+                with contextlib.suppress(Unusable):
+                    ids = prompts.ids(prompts.text(question.example))
+                    each.prompts.append(speller.text(_as_documents([ids], speller)).documents[0])
+        return spelt
+
+    @functools.cached_property
+    def _templates(self) -> list[tuple[Prompts, Speller]]:
+        """Each way in which a data set has made prompts of conversations."""
+        found = {}
+        for dataset in self._datasets.values():
+            trained = dataset.read_json(CHAT_FILE) if CHAT_FILE in dataset.files else {}
+            if trained.get("conversational"):
+                template = dataset.fetch(TEMPLATE_FILE).read_bytes().decode()
+                tokenizer = dataset.upstream("tokenizer")
+                if (
+                    way := fingerprint([tokenizer.manifest.digest, template, trained])
+                ) not in found:
+                    found[way] = (
+                        Prompts(tokenizer.folder(), template, trained),
+                        _speller_of(dataset),
+                    )
+        return list(found.values())
 
     def _spelt(self, texts: Iterator[str]) -> Iterator[bytes]:
         while pieces := [Piece(t, False, False) for t in itertools.islice(texts, _ENCODED_AT_ONCE)]:
@@ -243,6 +289,25 @@ class Unseen:
     @functools.cached_property
     def _text_speller(self) -> Speller:
         return Speller(self._first.upstream("tokenizer").folder(), self._encoder.eos_token_id)
+
+
+class _SpeltQuestion(NamedTuple):
+    turns: list[bytes]
+    """The user's."""
+    answer: bytes
+    prompts: list[bytes]
+    """Under the training's templates, some of which give a short question no line of its own."""
+
+    @property
+    def texts(self) -> list[bytes]:
+        return [*self.turns, self.answer, b"".join(self.turns) + self.answer, *self.prompts]
+
+    def is_solved_in(self, found: set[bytes]) -> bool:
+        *earlier, last = self.turns or [b""]
+        return b"".join(self.turns) + self.answer in found or any(
+            _is_solved_in(found, asked, self.answer)
+            for asked in [*self.prompts, *[last] * found.issuperset(earlier)]
+        )
 
 
 def _is_solved_in(found: set[bytes], question: bytes, answer: bytes) -> bool:

@@ -28,8 +28,8 @@ _MOST_UNJUDGED = 1000
 
 
 class OwnFunction:
-    def __init__(self, name: str, folder: Path, entry: str) -> None:
-        self._name, self._folder = name, folder
+    def __init__(self, name: str, folder: Path, entry: str, kind: str = "reward") -> None:
+        self._name, self._folder, self._kind = name, folder, kind
         self._written, _, function = name.rpartition(":")
         self._file = folder / entry
         self._modules: dict[str, ModuleType] = {}
@@ -94,7 +94,7 @@ class OwnFunction:
             own = [each for each in frames if Path(each.filename).is_relative_to(self._folder)]
             place = f"{self._shown(own[-1].filename)}:{own[-1].lineno}" if own else self._place
             raise StageFailed(
-                f"{place}: the reward {self._name} raised {type(error).__name__}: {error}"
+                f"{place}: the {self._kind} {self._name} raised {type(error).__name__}: {error}"
             ) from error
         finally:
             sys.path[:] = [path for path in sys.path if path not in paths]

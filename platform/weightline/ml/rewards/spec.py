@@ -40,10 +40,12 @@ _VERSIONS = {"length": 2, "cosine": 2}
 
 
 class OwnCode:
-    """The reward `FILE.py:FUNCTION`, and the files that travel with it."""
+    """The reward or scorer `FILE.py:FUNCTION`, and the files that travel with it."""
 
-    def __init__(self, recipe: Recipe, name: str) -> None:
-        self._subject = f"{recipe.place('train.rewards')}: the reward {name}"
+    def __init__(
+        self, recipe: Recipe, name: str, key: str = "train.rewards", kind: str = "reward"
+    ) -> None:
+        self._subject = f"{recipe.place(key)}: the {kind} {name}"
         self._root = recipe.root.resolve()
         written, _, self._function = name.rpartition(":")
         self._file = Path(os.path.normpath(locate(self._root, written)))
@@ -80,9 +82,11 @@ class OwnCode:
             for file, content in sorted(self._contents.items())
         ]
 
-    def columns(self, settings: Collection[str]) -> set[str]:
-        """The function's required arguments that neither the trainer nor a setting fills."""
-        if taken := sorted(TRAINER_ARGUMENTS & set(settings)):
+    def columns(
+        self, settings: Collection[str], given: frozenset[str] = TRAINER_ARGUMENTS
+    ) -> set[str]:
+        """The function's required arguments that are not `given`, and that no setting fills."""
+        if taken := sorted(given & set(settings)):
             raise InputError(f"{self._subject} gets {taken[0]} from the trainer. Remove it.")
         if (function := self._definition()) is None:
             return set()
@@ -90,12 +94,12 @@ class OwnCode:
         positional = [*arguments.posonlyargs, *arguments.args]
         named = {each.arg for each in (*positional, *arguments.kwonlyargs)}
         if not arguments.kwarg and (unknown := sorted(set(settings) - named)):
-            hint = suggest(unknown[0], {"weight", *named} - TRAINER_ARGUMENTS)
+            hint = suggest(unknown[0], {"weight", *named} - given)
             raise InputError(f"{self._subject} takes no setting {unknown[0]}. {hint}")
         required = positional[: len(positional) - len(arguments.defaults)]
         keywords = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
         required += [each for each, default in keywords if default is None]
-        return {each.arg for each in required} - TRAINER_ARGUMENTS - set(settings)
+        return {each.arg for each in required} - given - set(settings)
 
     def _definition(self) -> _Function | None:
         """None if only running the file could tell the function's arguments."""
