@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
 from weightline.base.units import format_duration
+from weightline.engine.continuation import continuation_of
 from weightline.engine.estimate.duration import Measurements
 from weightline.engine.estimate.needs import Estimate, format_gb
 from weightline.engine.graph import build_order
@@ -138,7 +139,15 @@ def _plan(resolver: Resolver, name: str, until: str | None) -> list[Decision]:
         if decision.kept != "frozen":
             for note in left_out_notes(decision.recipe, decision.stage, resolver.store.storage):
                 say(f"warning: {note}")
-    return stages
+    return list(map(_with_its_start, stages))
+
+
+def _with_its_start(decision: Decision) -> Decision:
+    """Says whether a training of a new length goes on from an earlier one."""
+    training = decision.resolved if decision.stage.trains and not decision.manifest else None
+    if found := training and continuation_of(decision.resolver, training):
+        return dataclasses.replace(decision, reason=f"{decision.reason}; {found.words}")
+    return decision
 
 
 def _with_sharing(plans: Plans) -> Plans:

@@ -7,6 +7,7 @@ removes them once they lie unused.
 from dataclasses import replace
 
 from weightline.base.errors import InputError
+from weightline.engine.continuation import trainings_that_share
 from weightline.engine.materialize import Materializer
 from weightline.engine.partitions import label
 from weightline.engine.plan import decide_by_key
@@ -69,7 +70,12 @@ def _weights_at(resolver: Resolver, name: str, step: int, key: str) -> Manifest:
     if finished and step == last:
         return finished
     saved = {each.step: each for each in complete_checkpoints(store, key)}
-    if step not in saved or not (attempt := last_attempt(store, key)):
+    attempt = last_attempt(store, key)
+    if attempt and step not in saved:  # It may have gone on from a training that has kept it.
+        for other in trainings_that_share(resolver, StageRef(name, stage), attempt.task, step):
+            if any(each.step == step for each in complete_checkpoints(store, other)):
+                return _weights_at(resolver, name, step, other)
+    if step not in saved or not attempt:
         steps = ", ".join(map(str, sorted({*saved, *filter(None, [last])})))
         choices = f"Name one that it has: {steps}." if steps else "It has saved none yet."
         raise InputError(f"{name} has no checkpoint of step {step}. {choices}")

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from weightline.engine.continuation import continuation_of, take_over
 from weightline.engine.parallel import training_slot
 from weightline.engine.resolver import ResolvedStage, Resolver
 from weightline.engine.retention.pruner import pruning, record_claims
@@ -49,6 +50,8 @@ class Trainings:
                 training_slot(resolver.store, resolver.clusters, task, observer, is_cancelled),
                 self.tracker(observer).following(task.key),
             ):
+                if found := continuation_of(resolver, training, task.options.get("strategy")):
+                    take_over(resolver.store, found, task, observer)
                 yield
 
         supervisor.fresh = resolver.starts_afresh(training.recipe.name)

@@ -205,6 +205,8 @@ def checkpoints_to_keep(
         if math.isfinite(loss := save.metrics.get("validation_loss", math.nan))
     }
     claims = [claim for policy in policies for claim in _kept_by(policy, steps, losses, finished)]
+    if any(not finished or policy.keep_after_finish is None for policy in policies):
+        claims += [(save.step, "for more steps") for save in complete if save.for_more_steps]
     claims += [(step, f"pinned by {recipe}") for step, recipe in pins]
     claims += [(step, "being loaded") for step in loading]
     if not finished:

@@ -209,7 +209,8 @@ class Weights(Stage[TrainingParams]):
 
     def attempt_metrics(self, result: Result, outcomes: Sequence[Outcome]) -> Metrics:
         timelines = [outcome.timeline for outcome in outcomes]
-        return {"attempts": len(outcomes), **goodput(result.details["step_seconds"], timelines)}
+        own = result.details["step_seconds"] - result.details.get("inherited_seconds", 0.0)
+        return {"attempts": len(outcomes), **goodput(own, timelines)}
 
 
 def training_settings(recipe: Recipe) -> dict[str, Any]:

@@ -87,6 +87,9 @@ class Bucket:
         upload_to_gcs(self._fs, source, path, seconds)
         return None
 
+    def copy(self, source: str, path: str) -> None:
+        self._fs.cp_file(source, path)
+
     def download(self, path: str, target: Path) -> str | None:
         if self._protocol == "s3":
             return S3Transfer(self._fs, path).download(target)

@@ -1,14 +1,21 @@
 """A training's checkpoints. One is complete only when its marker lists every file."""
 
+import hashlib
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 
 from pydantic import Field
 
-from weightline.base.errors import DamagedFile
+from weightline.base.errors import DamagedFile, StoreError
 from weightline.store.manifest import FORMAT, Metrics, Record, StoredFile, now
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store
+
+COPIED = 0
+"""The `attempt` of a checkpoint that was taken over from a training of another length."""
+EARLIER_CURVES = "earlier_curves.json"
+"""In such a checkpoint: pairs of a step and its metrics."""
 
 
 class Save(Record):
@@ -18,6 +25,8 @@ class Save(Record):
     strategy: str
     world_size: int
     metrics: Metrics = {}
+    for_more_steps: bool = Field(False, exclude_if=lambda is_set: not is_set)
+    """A longer training would go on from it. If it is the last, it still has its optimizer."""
 
 
 class Checkpoint(Save):
@@ -88,6 +97,28 @@ class Checkpoints:
             **dict(save), key=self.key, generation=self.generation, attempt=attempt, files=files
         )
         return own, self.store.create(checkpoint.marker, checkpoint)
+
+    def copy_in(self, other: Checkpoint, added: Mapping[str, bytes]) -> None:
+        """Make another training's checkpoint one of these, with some further small files."""
+        storage = self.store.storage
+        prefix = checkpoint_folder(self.key, self.generation, other.step, COPIED)
+
+        def copied(file: StoredFile) -> StoredFile:
+            storage.copy(str(file.stored_at), stored_at := f"{prefix}/{file.path}")
+            return file.model_copy(update={"stored_at": stored_at})
+
+        try:
+            files = in_parallel(copied, other.files)
+        except StoreError:
+            storage.delete_tree(prefix)
+            raise
+        for path, data in added.items():
+            storage.write(stored_at := f"{prefix}/{path}", data)
+            sha256 = hashlib.sha256(data).hexdigest()
+            files.append(StoredFile(path=path, size=len(data), sha256=sha256, stored_at=stored_at))
+        place = {"key": self.key, "generation": self.generation, "attempt": COPIED}
+        checkpoint = other.model_copy(update={**place, "files": files, "at": now()})
+        self.store.create(checkpoint.marker, checkpoint)
 
     def remove(self, checkpoint: Checkpoint) -> int:
         """Return the bytes freed."""

@@ -56,6 +56,9 @@ class Disk:
     def upload(self, source: Path, path: str) -> None:
         _place(Path(path), lambda file: _copy(source, file, syncs=True), os.replace)
 
+    def copy(self, source: str, path: str) -> None:
+        self.upload(Path(source), path)
+
     def download(self, path: str, target: Path) -> None:
         _copy(Path(path), target, syncs=False)
 

@@ -112,6 +112,10 @@ class Storage:
         """Return the file's SHA-256, if the backend took it on the way."""
         return self._do("write", path, lambda full: self._backend.upload(source, full))
 
+    def copy(self, source: str, path: str) -> None:
+        """A bucket does it by itself, so the bytes never come to this machine."""
+        self._do("write", path, lambda full: self._backend.copy(self._full(source), full))
+
     def download(self, path: str, target: Path) -> str | None:
         """Returns as `upload` does. Raises FileNotFoundError if there is no such object."""
         target.parent.mkdir(parents=True, exist_ok=True)

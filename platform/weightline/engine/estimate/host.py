@@ -37,6 +37,21 @@ def checkpoints_kept(policy: CheckpointPolicy, steps: int | None) -> int:
     return kept
 
 
+def stored_bytes(work: Workload, policy: CheckpointPolicy, steps: int | None) -> float:
+    """Of the checkpoints in the store, at their most."""
+    kept = checkpoints_kept(policy, steps) + (work.kept_for_more_steps == "earlier")
+    return kept * checkpoint_bytes(work) + _beside_the_last(work)
+
+
+def _beside_the_last(work: Workload) -> float:
+    """A last save that keeps the training's state also has the finished model."""
+    if work.kept_for_more_steps != "last":
+        return 0
+    if work.strategy == "ddp":  # There they are the same, unless the model is rounded.
+        return work.trained * 2 * (work.dtype == "bfloat16")
+    return work.trained * 4
+
+
 def checkpoint_bytes_on_a_node(work: Workload) -> float:
     """On the first, which writes the most."""
     whole = checkpoint_bytes(work)
@@ -49,7 +64,8 @@ def checkpoint_bytes_on_a_node(work: Workload) -> float:
 def scratch_bytes(work: Workload, dataset_bytes: int, store_is_on_disk: bool) -> float:
     """On the first node, when the last save follows others that are still to be uploaded."""
     saved = checkpoint_bytes_on_a_node(work)
-    last = saved if work.strategy == "ddp" else work.trained * 4  # The others save only the model.
+    has_state = work.strategy == "ddp" or work.kept_for_more_steps == "last"
+    last = saved + _beside_the_last(work) if has_state else work.trained * 4
     written = _WAITING_SAVES * saved + last
     if store_is_on_disk:  # Its files are read where they lie.
         return written

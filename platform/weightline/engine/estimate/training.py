@@ -4,9 +4,10 @@ import contextlib
 import functools
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from weightline.base.errors import InputError
+from weightline.engine.continuation import continuation_of
 from weightline.engine.estimate.auto import Choice, choose
 from weightline.engine.estimate.duration import (
     Measurements,
@@ -21,10 +22,10 @@ from weightline.engine.estimate.earlier import as_earlier
 from weightline.engine.estimate.host import (
     checkpoint_bytes,
     checkpoint_bytes_on_a_node,
-    checkpoints_kept,
     host_bytes,
     largest_part,
     scratch_bytes,
+    stored_bytes,
 )
 from weightline.engine.estimate.memory import fitting_micro_batch, memory_parts
 from weightline.engine.estimate.needs import (
@@ -45,7 +46,14 @@ from weightline.ml.models.architecture import model_dimensions, model_max_length
 from weightline.ml.models.context_length import completion_length
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.objectives import OBJECTIVES
-from weightline.ml.train.settings import Budget, budget_of, global_batch_of, optimizer_of
+from weightline.ml.train.schedule import Schedule
+from weightline.ml.train.settings import (
+    Budget,
+    budget_of,
+    global_batch_of,
+    optimizer_of,
+    trainer_settings,
+)
 from weightline.ml.train.strategies.choice import Strategy
 from weightline.ml.train.token_rows import rows_to_train
 from weightline.ml.train.workload import Workload
@@ -58,6 +66,8 @@ from weightline.stages.external.request import size_of, trainer_params
 from weightline.store.checkpoints import Checkpoint, Checkpoints
 
 _SHORT_RUN = "a short run (--data-fraction) will do"
+
+_MANY_STEPS = 10**9
 
 
 def workload_of(
@@ -95,6 +105,7 @@ def workload_of(
         has_bf16=gpu.has_bf16,
         vllm=None if vllm is None else "server" if vllm.nodes else "colocate",
         completion_length=completion_length(recipe),
+        kept_for_more_steps=_kept_for_more_steps(strategy),
     )
     if work.on_gpu and gpu.memory and strategy.leaves_micro_batch_open and not strategy.is_auto:
         return replace(work, micro_batch=fitting_micro_batch(work, gpu.memory))
@@ -248,7 +259,7 @@ class _Training:
         parts, checkpoint = memory_parts(work, capacity), checkpoint_bytes(work)
         fits = sum(parts.values()) <= capacity if capacity else None
         on_disk = self._resolver.store.storage.on_disk
-        kept = checkpoints_kept(self._recipe.checkpoints, self._sizes.steps)
+        stored = stored_bytes(work, self._recipe.checkpoints, self._sizes.steps)
         return {
             "memory_gb": in_gb(sum(parts.values())),
             "memory_parts_gb": {name: in_gb(size) for name, size in parts.items()},
@@ -263,7 +274,7 @@ class _Training:
             "scratch_gb": in_gb(scratch_bytes(work, self._sizes.dataset_bytes, on_disk)),
             "checkpoint_per_node_gb": in_gb(checkpoint_bytes_on_a_node(work)),
             "checkpoint_gb": in_gb(checkpoint),
-            "checkpoint_storage_gb": in_gb(kept * checkpoint),
+            "checkpoint_storage_gb": in_gb(stored),
         }
 
     def time(self) -> dict[str, Any]:
@@ -366,10 +377,19 @@ class _Training:
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint | None:
+        training = self._resolver.resolve(self._ref) if self._key else None
+        if (found := training and continuation_of(self._resolver, training)) and found.checkpoints:
+            return found.checkpoints[-1]
         if (last := self._last_attempt) is None:
             return None
         saved = Checkpoints(last.store, last.key, last.task.generation).complete()
         return next(reversed(saved), None)
+
+
+def _kept_for_more_steps(strategy: Strategy) -> Literal["last", "earlier"] | None:
+    steps = strategy.recipe.train.max_steps or _MANY_STEPS
+    kept = Schedule(steps, trainer_settings(strategy.recipe, steps), strategy.keyed).step_to_keep
+    return None if not kept else "last" if kept == steps else "earlier"
 
 
 def _to_go_on_from(resolver: Resolver, recipe: Recipe, key: str) -> Attempt | None:

@@ -1,14 +1,19 @@
 """Sets a process up for its GPU or CPU, and settles the precision that it computes in."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from transformers import TrainerCallback
 from transformers.utils import is_torch_tf32_available
 
 from weightline.job.build_context import RankInfo
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import trains_loaded_weights
+
+_UNROUNDED = "master_weights.safetensors"
 
 
 def use_device(
@@ -42,17 +47,39 @@ class MasterWeights(TrainerCallback):
     is the decay of Adam's second moment.
     """
 
-    def __init__(self, trainer: Any, options: TrainingOptions) -> None:
+    def __init__(
+        self, trainer: Any, options: TrainingOptions, resumed: Path, step_to_keep: int
+    ) -> None:
+        """`resumed` is where a checkpoint will lie, if there is one."""
         autocasts = trainer.args.bf16 or trainer.args.fp16
         # DeepSpeed keeps its own, and under FSDP they were widened as they were sharded.
         widened = [] if options.deepspeed else widen(trainer.model, autocasts)
         self._rounded_back = widened if options.strategy == "ddp" else []
+        self._resumed, self._step_to_keep = resumed / _UNROUNDED, step_to_keep
+        rounded = {id(each) for each, _ in self._rounded_back if each.requires_grad}
+        named = trainer.model.named_parameters()
+        self._trained = {name: each for name, each in named if id(each) in rounded}
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self._resumed.exists():
+            with safe_open(self._resumed, "pt") as file:
+                for name, parameter in self._trained.items():
+                    parameter.data.copy_(file.get_tensor(name))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step == state.max_steps:  # One model is validated, probed and saved.
-            for parameter, dtype in self._rounded_back:
-                parameter.grad = None
-                parameter.data = parameter.data.to(dtype)
+        if (step := state.global_step) != state.max_steps:
+            return
+        # A longer training must not go on from the rounded weights.
+        if step == self._step_to_keep and self._trained and state.is_world_process_zero:
+            (folder := Path(args.output_dir, f"checkpoint-{step}")).mkdir(
+                parents=True, exist_ok=True
+            )
+            exact = {name: each.data.contiguous() for name, each in self._trained.items()}
+            save_file(exact, folder / _UNROUNDED)
+            del exact
+        for parameter, dtype in self._rounded_back:  # One model is validated, probed and saved.
+            parameter.grad = None
+            parameter.data = parameter.data.to(dtype)
 
 
 def widen(model: Any, autocasts: bool) -> list[tuple[Any, torch.dtype]]:

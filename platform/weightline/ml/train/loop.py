@@ -1,5 +1,6 @@
 """A training from start to finish, the same for every objective and strategy."""
 
+import contextlib
 from typing import Any
 
 from transformers.trainer_callback import PrinterCallback
@@ -15,6 +16,7 @@ from weightline.ml.train.callbacks.checkpoint import (
     keep_model,
 )
 from weightline.ml.train.callbacks.divergence import DivergenceCheck
+from weightline.ml.train.callbacks.going_on import EarlierCurves, EndingAtOnce, NoStepLeft
 from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.callbacks.validation import Validation
 from weightline.ml.train.device import MasterWeights
@@ -33,6 +35,7 @@ from weightline.ml.train.strategies.zero_resharding import reshard_when_loading
 from weightline.ml.train.strategies.zero_saves import ZeroSaves
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
+from weightline.store.checkpoints import COPIED
 from weightline.store.manifest import Metrics
 
 
@@ -43,12 +46,12 @@ def train(
     arguments = start_strategy(params, options, work) | _trainer_arguments(params, options, work)
     setup = Setup(objective, params, options, arguments, work)
     trainer = _prepared_trainer(setup)
-    master_weights = MasterWeights(trainer, options)
+    resume_folder, step_to_keep = work.scratch / "resume", setup.step_to_keep(trainer)
+    master_weights = MasterWeights(trainer, options, resume_folder, step_to_keep)
     verify_strategy(trainer, options, work)
 
     peers = Peers()
     bandwidth = measure_all_reduce(work)
-    resume_folder = work.scratch / "resume"
     resumed = fetch_checkpoint(work, peers, resume_folder)
 
     divergence = DivergenceCheck(trainer, peers)
@@ -63,12 +66,19 @@ def train(
     if resumed and work.rank_info.local_rank == 0:
         trainer.add_callback(ResumedFiles(resume_folder))
     if options.deepspeed:
-        trainer.add_callback(ZeroSaves(trainer, bool(params.lora), work))
+        trainer.add_callback(ZeroSaves(trainer, bool(params.lora), work, step_to_keep))
         if resumed:
             reshard_when_loading(resumed, work)
+    trainer.add_callback(EarlierCurves(resume_folder, work.report))
     trainer.remove_callback(PrinterCallback)
 
-    if not resumed or resumed.step != params.max_steps:
+    is_done = resumed is not None and resumed.step == params.max_steps
+    if is_done and resumed and resumed.attempt == COPIED:  # A longer training saved it on its way.
+        endings = master_weights.on_step_end, validation.on_step_end, handover.keep_loaded_model
+        trainer.add_callback(EndingAtOnce(*endings))
+        with contextlib.suppress(NoStepLeft):
+            trainer.train(resume_from_checkpoint=str(resume_folder))
+    elif not is_done:
         try:
             trainer.train(resume_from_checkpoint=str(resume_folder) if resumed else None)
         except Diverged:  # All ranks raise it, so the last good save can still be finished.
@@ -81,6 +91,8 @@ def train(
 
     totals = metrics.totals
     work.out.details["step_seconds"] = totals["step_seconds"]
+    if "inherited_seconds" in totals:
+        work.out.details["inherited_seconds"] = totals["inherited_seconds"]
     work.out.details[MASTER_WEIGHTS_MARK] = True
     work.out.details["liger_kernels"] = has_liger(trainer.model)
     work.out.details["ran_as"] = _ran_as(setup).model_dump()

@@ -39,6 +39,8 @@ _STABLE_THEN_DECAYING = "warmup_stable_decay"
 _DECAYING_SHARE = 0.8
 
 _DEFAULT_TOKENS_AT_ONCE = 16_384
+# About a quarter of an hour on a small CPU, and five minutes on a large GPU.
+_REPAYING_FLOPS_ON_CPU, _REPAYING_FLOPS_ON_GPU = 1e14, 1e17
 
 # By their whole names, so that a key which a later library adds is keyed until it is known here.
 _OPTIONS = {
@@ -173,6 +175,13 @@ def _with_decay(settings: dict[str, Any], steps: int) -> Any:
     after_warmup = steps - (int(warmup) if warmup >= 1 else math.ceil(warmup * steps))
     decay = max(0, min(round(_DECAYING_SHARE * steps), after_warmup))
     return {"num_decay_steps": decay, "decay_type": "linear", **given}
+
+
+def repays_compiling(params: Mapping[str, Any], size: int, processes: int, on_gpu: bool) -> bool:
+    """For a training with these parameters, of a model with `size` weights."""
+    tokens = params["max_steps"] * params["global_batch_size"] * params["max_length"]
+    threshold = _REPAYING_FLOPS_ON_GPU if on_gpu else _REPAYING_FLOPS_ON_CPU
+    return bool(6 * size * tokens / processes >= threshold)
 
 
 def micro_batch_size(recipe: Recipe, global_batch: int, length: int, workers: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from weightline.job.build_context import BuildContext
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.train.flops import Sequences
+from weightline.ml.train.schedule import Schedule
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import Cost
 from weightline.recipe.compute import is_fsdp
@@ -41,6 +42,11 @@ class Setup:
     arguments: dict[str, Any]
     """For the trainer's config class. Make that before the model, so that ZeRO-3 can shard it."""
     work: BuildContext
+
+    def step_to_keep(self, trainer: Any) -> int:
+        """The one that a longer training would go on from, or 0."""
+        step, every = Schedule.of(dict(self.params)).step_to_keep, resumable_every(trainer)
+        return step - step % every
 
     def load_model(self) -> Any:
         """The model that training starts from, without an adapter."""
@@ -138,6 +144,10 @@ class Setup:
         rows = open_rows(self.work, "validation")
         count = min(len(rows), _VALIDATION_ROWS)
         return in_training_order(rows, 0, count) if drawn else rows.select(range(count))
+
+
+def resumable_every(trainer: Any) -> int:
+    return int(getattr(trainer, "resumable_every", 1))
 
 
 def dimensions_of_start(work: BuildContext) -> Dimensions:

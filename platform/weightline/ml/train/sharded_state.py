@@ -188,7 +188,8 @@ def fetch_own_shards(saved: Checkpoint, folder: Path, ranks: range, work: BuildC
         work.recovery.fetch(saved, folder, lambda file: file.path in wanted)
 
     if PROBE_FILE in paths:  # Of the last checkpoint, only the artifact's rank reads anything.
-        fetch(paths - {_WHOLE_MODEL, _WHOLE_OPTIMIZER} if 0 in ranks else set())
+        at_top = {path for path in paths if "/" not in path}
+        fetch(at_top - {_WHOLE_MODEL, _WHOLE_OPTIMIZER} if 0 in ranks else set())
     elif _WHOLE_MODEL in paths:
         fetch({path for path in paths if not path.endswith(".safetensors")})
         # The trainer would load a file of this name itself, whole.

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from weightline.ml.models.dimensions import Dimensions, Linear
 from weightline.ml.models.parts import in_tower, is_named, rank_multiple
@@ -68,6 +68,8 @@ class Workload:
     """The part of `length` that the model writes."""
     repeated_share: float = 0.0
     """For each token of the rows, how many more the model reads because a prompt is repeated."""
+    kept_for_more_steps: Literal["last", "earlier"] | None = None
+    """Which checkpoint a longer training would go on from."""
 
     @property
     def processes(self) -> int:

@@ -28,8 +28,12 @@ class Curves:
     @classmethod
     def read(cls, weights: Manifest, attempts: Sequence[Attempt]) -> Self:
         """Of the steps that made these weights: not those that a restart lost or `--fresh` left."""
+        return cls.of(attempts_behind(weights, attempts))
+
+    @classmethod
+    def of(cls, attempts: Sequence[Attempt]) -> Self:
         curves = cls()
-        for attempt in attempts_behind(weights, attempts):
+        for attempt in attempts:
             for event in _events(attempt):
                 if event.kind == "training":
                     curves._go_back_to(event.data["resumed_from_step"])

@@ -184,7 +184,9 @@ def test_a_gpu_gets_bf16_tf32_pinned_batches_and_its_utilization(shop, monkeypat
 def test_compiling_is_the_default_only_where_it_repays(shop, monkeypatch, train, repays, calls):
     made = []
     monkeypatch.setattr(compiling, "has_compiler", lambda on_gpu: True)
-    monkeypatch.setattr(compiling, "_REPAYING_FLOPS_ON_CPU", 1e6 if repays else 1e9)
+    monkeypatch.setattr(
+        "weightline.ml.train.settings._REPAYING_FLOPS_ON_CPU", 1e6 if repays else 1e9
+    )
     monkeypatch.setattr(
         compiling, "compile_layers", lambda *_, required, **__: made.append(required)
     )

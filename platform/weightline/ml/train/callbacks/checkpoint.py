@@ -24,7 +24,7 @@ from weightline.ml.train.library_internals import attention_of, remove_autocast
 from weightline.ml.train.lora import normalise_adapter_config
 from weightline.ml.train.random_state import without_unused_random_states
 from weightline.ml.train.rank_agreement import Peers
-from weightline.ml.train.setup import Setup
+from weightline.ml.train.setup import Setup, resumable_every
 from weightline.ml.train.sharded_state import ShardedState, fetch_own_shards
 from weightline.ml.train.strategies.zero_resharding import fetch_zero_shards
 from weightline.recipe.compute import is_fsdp
@@ -86,7 +86,8 @@ class SaveSchedule(TrainerCallback):
         self._totals = metrics.totals
         self._options, self._policy = setup.options, setup.options.checkpoints
         self._work, self._recovery, self._peers = setup.work, setup.work.recovery, peers
-        self._resumable_every: int = getattr(trainer, "resumable_every", 1)
+        self._resumable_every = resumable_every(trainer)
+        self.step_to_keep = setup.step_to_keep(trainer)
         self._saved_at = time.monotonic()
         self.is_stopping = False
         """Whether the ranks have agreed to stop, as asked, after this step."""
@@ -116,7 +117,8 @@ class SaveSchedule(TrainerCallback):
         step = state.global_step
         is_last = step == state.max_steps
         is_pinned = any(each in self._options.pinned_steps for each in self._steps_covered(step))
-        must_save = is_last or is_pinned or is_every(self._policy.keep_every, step)
+        is_kept = step == self.step_to_keep or is_every(self._policy.keep_every, step)
+        must_save = is_last or is_pinned or is_kept
         is_overdue = not self._not_overdue.total
         is_due = is_overdue or self._is_scheduled(step)
         is_behind = bool(self._behind.total)
@@ -195,19 +197,30 @@ class CheckpointHandover(TrainerCallback):
             metrics=totals | {_PAUSE: max(paused, totals.get(_PAUSE, 0.0))},
             strategy=self._setup.options.strategy,
             world_size=work.rank_info.world_size,
+            for_more_steps=step == self._schedule.step_to_keep,
         )
         if self._sharded and not is_last:
             self._sharded.save_in_background(folder, lambda: self._hand_over(folder, save))
             if control.should_training_stop:
                 self._sharded.wait()
         else:
-            if self._sharded:  # No step follows the last, so the model is all that it needs.
+            if self._sharded and save.for_more_steps:
+                self._sharded.save_in_background(folder, lambda: None)
+            if self._sharded:
                 self._sharded.save_model(folder)
             self._hand_over(folder, save, self._probe() if is_last else None)
         totals[_PAUSE] = paused + self._metrics.charge("saves")
         self._schedule.restart_timer()
         work.report.advance()
         work.report.heartbeat()  # So that the time which this checkpoint keeps is on record.
+
+    def keep_loaded_model(self, args: Any, state: Any, control: Any) -> None:
+        """Make the artifact of the checkpoint that was just resumed, which needs no other save."""
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        self._trainer.save_model(str(folder))
+        if self._sharded:
+            self._sharded.save_model(folder)
+        self._complete(folder, self._probe())
 
     def wait(self) -> None:
         """Until a save that is being written has gone to the agent."""
@@ -217,6 +230,12 @@ class CheckpointHandover(TrainerCallback):
     def _hand_over(
         self, folder: Path, save: Save, probe: dict[str, torch.Tensor] | None = None
     ) -> None:
+        work = self._setup.work
+        self._complete(folder, probe)
+        if work.rank_info.local_rank == 0 and work.recovery:
+            work.recovery.hand_over(folder, save)
+
+    def _complete(self, folder: Path, probe: dict[str, torch.Tensor] | None) -> None:
         """Only the last checkpoint has a probe."""
         work = self._setup.work
         if self._setup.params.lora and work.rank_info.rank == 0:
@@ -224,8 +243,6 @@ class CheckpointHandover(TrainerCallback):
         if probe and work.rank_info.rank == 0:
             save_file(probe, folder / PROBE_FILE)
             keep_model(folder, work)
-        if work.rank_info.local_rank == 0 and work.recovery:
-            work.recovery.hand_over(folder, save)
 
     def _probe(self) -> dict[str, torch.Tensor]:
         model = self._trainer.model.eval()

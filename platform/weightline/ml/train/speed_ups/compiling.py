@@ -11,11 +11,10 @@ import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from weightline.ml.train.library_internals import configure_compiler
+from weightline.ml.train.settings import repays_compiling
 from weightline.ml.train.setup import Setup
 
 _KEYS = ("torch_compile", "torch_compile_backend", "torch_compile_mode")
-# About a quarter of an hour on a small CPU, and five minutes on a large GPU.
-_REPAYING_FLOPS_ON_CPU, _REPAYING_FLOPS_ON_GPU = 1e14, 1e17
 
 
 def asks_for_compiling(arguments: Mapping[str, Any]) -> bool:
@@ -59,10 +58,10 @@ def _is_the_default(model: Any, setup: Setup) -> bool:
     params, rank_info = setup.params, setup.work.rank_info
     if not setup.options.by_depth or setup.options.deepspeed:
         return False
-    tokens = params.max_steps * params.global_batch_size * params.max_length
-    flops = 6 * model.num_parameters() * tokens / rank_info.world_size
-    threshold = _REPAYING_FLOPS_ON_GPU if rank_info.uses_gpus else _REPAYING_FLOPS_ON_CPU
-    return flops >= threshold and has_compiler(rank_info.uses_gpus)
+    size, on_gpu = model.num_parameters(), rank_info.uses_gpus
+    return repays_compiling(dict(params), size, rank_info.world_size, on_gpu) and has_compiler(
+        on_gpu
+    )
 
 
 def has_compiler(on_gpu: bool) -> bool:

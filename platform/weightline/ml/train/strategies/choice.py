@@ -1,7 +1,7 @@
 """What `compute.strategy` means for a training, and which checkpoints it can resume."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightline.base.errors import InputError, raise_together
@@ -11,7 +11,7 @@ from weightline.ml.train.strategies.deepspeed_file import AUTO, BATCH_KEYS, Deep
 from weightline.ml.train.workload import recomputes
 from weightline.recipe.compute import AUTO_STRATEGY, is_fsdp
 from weightline.recipe.recipe import Recipe
-from weightline.store.checkpoints import Checkpoint, Checkpoints
+from weightline.store.checkpoints import COPIED, Checkpoint, Checkpoints
 from weightline.store.store import Store
 
 _CHECKPOINTING = re.compile(r"(activation|gradient)_checkpointing(_kwargs)?")
@@ -158,25 +158,32 @@ def check_layout_can_resume(task: Task, store: Store) -> None:
     if not (complete := Checkpoints(store, task.key, task.generation).complete()):
         return
     saved, strategy, workers = complete[-1], task.options["strategy"], task.layout.world_size
-    fits = saved.strategy == strategy and (saved.world_size == workers or _can_be_cut(saved, task))
-    fits |= is_fsdp(saved.strategy) and is_fsdp(strategy)  # Shards are cut anew as they load.
-    if not fits and saved.step < task.params["max_steps"]:  # Of the last, only the model is read.
-        before = _layout(saved.strategy, saved.world_size)
+    # Of its own last checkpoint, only the model is read.
+    is_loaded = saved.step < task.params["max_steps"] or saved.attempt == COPIED
+    if is_loaded and not can_resume(saved, strategy, workers, task.params):
+        before = layout_in_words(saved.strategy, saved.world_size)
         raise InputError(
             f"{task.made.recipe} has a checkpoint of step {saved.step} from {before}, which "
-            f"{_layout(strategy, workers)} cannot resume. Set compute back to {before}, "
+            f"{layout_in_words(strategy, workers)} cannot resume. Set compute back to {before}, "
             "or start again from step 0 with --fresh."
         )
 
 
-def _can_be_cut(saved: Checkpoint, task: Task) -> bool:
+def can_resume(saved: Checkpoint, strategy: str, workers: int, params: Mapping[str, Any]) -> bool:
+    if is_fsdp(saved.strategy) and is_fsdp(strategy):  # Shards are cut anew as they load.
+        return True
+    is_cut_alike = saved.world_size == workers
+    return saved.strategy == strategy and (is_cut_alike or _can_be_cut(saved, params))
+
+
+def _can_be_cut(saved: Checkpoint, params: Mapping[str, Any]) -> bool:
     """For other processes. ZeRO's can't if the optimizer's state is quantized, or lay on NVMe."""
     if saved.strategy in ("ddp", "zero0"):  # Every process has all of it.
         return True
-    optimizer = task.params["arguments"].get("optim") or ""
+    optimizer = params["arguments"].get("optim") or ""
     is_quantized = bool(_QUANTIZED_OPTIMIZER.search(optimizer))
     return not (is_quantized or any("/offloaded_tensors/" in file.path for file in saved.files))
 
 
-def _layout(strategy: str, workers: int) -> str:
+def layout_in_words(strategy: str, workers: int) -> str:
     return f"{strategy} on {workers} process{'es' if workers > 1 else ''}"

@@ -16,7 +16,10 @@ from weightline.ml.train.library_internals import is_zero3_sharded
 
 
 class ZeroSaves(TrainerCallback):
-    def __init__(self, trainer: Any, has_adapter: bool, work: BuildContext) -> None:
+    def __init__(
+        self, trainer: Any, has_adapter: bool, work: BuildContext, step_to_keep: int
+    ) -> None:
+        self._step_to_keep = step_to_keep
         self._trainer, self._has_adapter = trainer, has_adapter
         self._writes, self._advance = work.rank_info.rank == 0, work.report.advance
         self._start = work.inputs["init_checkpoint"]
@@ -39,8 +42,9 @@ class ZeroSaves(TrainerCallback):
         trainer, folder = self._trainer, Path(output_dir)
         engine, model = trainer.model_wrapped, trainer.model
         folder.mkdir(parents=True, exist_ok=True)
-        # No step follows the last, so nothing needs its optimizer.
-        trainer.args.save_only_model = is_last = trainer.state.global_step == trainer.args.max_steps
+        is_last = (step := trainer.state.global_step) == trainer.args.max_steps
+        # Only a longer training would need the last step's optimizer.
+        trainer.args.save_only_model = is_last and step != self._step_to_keep
         if self._writes and not self._has_adapter:
             link_code(self._start, folder)
         # With an optimizer on NVMe, the shards hold no weights for `recipe:NAME@STEP`.
