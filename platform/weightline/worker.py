@@ -16,12 +16,12 @@ from weightline.job.node import Node
 from weightline.job.task import Task
 from weightline.runtime.worker.agent import Agent
 from weightline.runtime.worker.launcher import RankProgram
-from weightline.stages import STAGE_NAMES, stage_named
+from weightline.stages import job_names, stage_named
 
 
 def program_for(task: Task) -> RankProgram:
     """What the task's ranks run. It refuses a task that this weightline would build otherwise."""
-    own = stage_named(task.stage).version if task.stage in STAGE_NAMES else "none"
+    own = stage_named(task.stage).version if task.stage in job_names() else "none"
     if own != task.version:
         raise StageFailed(
             f"the orchestrator wants version {task.version} of {task.stage}, but the worker's "

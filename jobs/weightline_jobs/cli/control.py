@@ -17,7 +17,7 @@ from weightline.job.task import Attempt, Cursor, attempts, task_prefix
 from weightline.recipe.sweep import SEPARATOR
 from weightline.runtime import supervisor
 from weightline.runtime.lease import is_leased
-from weightline.stages import STAGE_NAMES
+from weightline.stages import job_names
 from weightline.store.history import History, record_cancellation
 from weightline_jobs.cli import options
 from weightline_jobs.cli.detach import is_running_detached
@@ -43,8 +43,8 @@ def logs(
     recipe, _, stage = target.partition("/")
     project = options.open_project(folder)
     names = _names(project, recipe, partition)
-    if stage and stage not in STAGE_NAMES:
-        raise InputError(f"there is no stage {stage}. {suggest(stage, STAGE_NAMES)}")
+    if stage and stage not in job_names():
+        raise InputError(f"there is no stage {stage}. {suggest(stage, job_names())}")
     clusters, reader = Clusters(project), _LogReader(as_json, names != [recipe])
     busy_at = time.monotonic()
     while True:
@@ -129,7 +129,7 @@ def _newest(project: Project, recipe: str, partition: str | None, stage: str) ->
     wanted = [each for each in found if stage in ("", each.order.slot.stage)]
     slots = [(each.order.slot, each) for each in wanted]
     newest = {slot.stage: each for slot, each in slots if slot.partition == slots[-1][0].partition}
-    return [newest[name] for name in STAGE_NAMES if name in newest]
+    return [newest[name] for name in job_names() if name in newest]
 
 
 def _is_live(activity: Activity, clusters: Clusters) -> bool:

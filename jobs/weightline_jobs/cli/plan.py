@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
 from weightline.base.units import format_duration
+from weightline.engine.checkpoint_scoring import scoring_in_words
 from weightline.engine.continuation import continuation_of
 from weightline.engine.estimate.duration import Measurements
 from weightline.engine.estimate.needs import Estimate, format_gb
@@ -168,6 +169,8 @@ def _print(stages: list[Decision], size: Estimate, recipe: Recipe) -> None:
     print_size(size)
     if _trains(stages, recipe.name):
         print_needs(size, recipe)
+        if scoring := scoring_in_words(stages[0].resolver.clusters, recipe, size.steps):
+            print(scoring)
 
 
 def _trains(stages: list[Decision], name: str) -> bool:

@@ -13,6 +13,7 @@ from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import Role
 from weightline.recipe.overrides import Overrides
+from weightline.stages import STAGE_NAMES
 from weightline.stages.external.stage_selection import exports
 from weightline.store.manifest import now
 from weightline_jobs.cli import options
@@ -79,7 +80,8 @@ def _rows(
     for other in tasks.values():
         if (state := state_of(other.attempt, clusters)) in _LIVE:
             slot = other.order.slot
-            edited = "from before an edit; " if slot.partition == shown else ""
+            is_replaced = slot.partition == shown and slot.stage in STAGE_NAMES
+            edited = "from before an edit; " if is_replaced else ""
             whose = "a trial; " if slot.trial else edited
             add(slot.stage, slot.partition, state, whose + _progress(other), slot.trial)
     return rows

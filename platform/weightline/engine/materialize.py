@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from weightline.base.errors import Cancelled, Outdated, StoreUnavailable, raise_together
+from weightline.engine.checkpoint_scoring import scoring_checkpoints
 from weightline.engine.estimate.training import early_warnings
 from weightline.engine.execute import execute
 from weightline.engine.left_out import left_out_notes
@@ -150,7 +151,11 @@ class Materializer:
                 resolver.history.note_names(decision.manifest, files)
         if not decision.stage.trains:
             return self.reuse_or_build(decision, observer)
-        with self.trainings.retaining(decision.resolved, observer) as pruning_observer:
+        training, is_cancelled = decision.resolved, functools.partial(self._is_cancelled, ref)
+        with (
+            self.trainings.retaining(training, observer) as pruning_observer,
+            scoring_checkpoints(resolver, training, observer, is_cancelled, self.dagster_run_id),
+        ):
             return self.reuse_or_build(decision, pruning_observer)
 
     def _keep(self, decision: Decision, observer: Observer) -> Manifest:

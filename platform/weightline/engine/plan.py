@@ -17,6 +17,7 @@ from weightline.engine.graph import build_order, inputs_of
 from weightline.engine.partitions import label
 from weightline.engine.placement import Placement
 from weightline.engine.resolver import ResolvedStage, Resolver
+from weightline.job.checkpoint_scores import ScoringSchedule
 from weightline.job.stage import BackEnd, Stage, StageRef
 from weightline.job.task import Task
 from weightline.recipe.recipe import SETTINGS_FILE, Recipe
@@ -110,6 +111,8 @@ class Decision:
         if self.stage.trains:
             pins = Claims.read(resolver.store).pins_of(resolved.key)
             options["pinned_steps"] = sorted({pin.step for pin in pins})
+            if scoring := ScoringSchedule.of(recipe, resolved.params["max_steps"]):
+                options["pinned_steps"] = sorted({*options["pinned_steps"], *scoring.steps})
         task = Task(
             stage=self.stage.name,
             version=self.stage.version,

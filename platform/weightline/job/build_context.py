@@ -57,6 +57,11 @@ class Artifact:
         """The same artifact, but with the files that this process has put into a folder."""
         return _LaidOut(self.manifest, self._store, self._cache, self._folder, folder)
 
+    def unstored(self, manifest: Manifest, folder: Path) -> "Artifact":
+        """What this process has made from this artifact, and will not store."""
+        place = self._folder.with_name(manifest.key)
+        return _LaidOut(manifest, self._store, self._cache, place, folder, made_from=self)
+
     def upstream(self, role: str) -> "Artifact":
         """One of the inputs that this artifact was made from."""
         manifest = self._store.require(self.manifest.inputs[role])
@@ -65,10 +70,16 @@ class Artifact:
 
 class _LaidOut(Artifact):
     def __init__(
-        self, manifest: Manifest, store: Store, cache: FileCache, folder: Path, local: Path
+        self,
+        manifest: Manifest,
+        store: Store,
+        cache: FileCache,
+        folder: Path,
+        local: Path,
+        made_from: Artifact | None = None,
     ) -> None:
         super().__init__(manifest, store, cache, folder)
-        self._local = local
+        self._local, self._made_from = local, made_from
         sizes = {path.name: path.stat().st_size for path in local.iterdir() if path.is_file()}
         self.files = {name: StoredFile(path=name, size=size) for name, size in sizes.items()}
 
@@ -77,6 +88,11 @@ class _LaidOut(Artifact):
 
     def folder(self) -> Path:
         return self._local
+
+    def upstream(self, role: str) -> Artifact:
+        if self._made_from and self._made_from.manifest.key == self.manifest.inputs[role].key:
+            return self._made_from  # It need not be in the store either.
+        return super().upstream(role)
 
 
 @dataclass

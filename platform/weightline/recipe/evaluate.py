@@ -134,6 +134,8 @@ class Evaluate(Section):
     """The folder of a CORE bundle, such as nanochat's `eval_bundle`."""
     limit: PositiveInt | None = None
     """Score at most this many items of each task that has no limit of its own."""
+    every_steps: PositiveInt | None = Field(None, exclude=True)  # It changes no artifact.
+    """Also score the checkpoint of each multiple of this step, while the training goes on."""
     command: Command | None = Field(None, exclude_if=is_unset)
     """Evaluates in weightline's place, and writes its figures to `{output}/metrics.json`."""
     source: str | None = Field(None, exclude_if=is_unset)

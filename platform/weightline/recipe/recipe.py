@@ -141,6 +141,10 @@ class Recipe(Section):
     def _sections_agree(self) -> Self:
         if not self.train.command:
             self._suit_our_own_trainer()
+        is_ours = self.data and not (self.train.command or self.evaluate.command)
+        if self.evaluate.every_steps and not is_ours:
+            problem = "needs a training and an evaluation that are weightline's own. Remove it."
+            raise KeyProblems({"evaluate.every_steps": problem})
         if self.schedule:
             inputs = self.train.inputs.values()
             self.schedule.check_sources(self.data, inputs, self.model.parent is not None)

@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 from weightline.base.errors import StoreError, StoreUnavailable
 from weightline.base.hashing import fingerprint
 from weightline.base.processes import ProcessIdentity
+from weightline.job.checkpoint_scores import CheckpointScores
 from weightline.job.task import attempts, last_attempt
 from weightline.recipe.checkpoints import CheckpointPolicy
 from weightline.store.checkpoints import Checkpoint, Checkpoints, Save
@@ -181,6 +182,8 @@ def survey(store: Store, key: str, claims: Claims) -> Survey:
         loading=[c.step for c in complete if resuming and not finished],
         finished=finished,
     )
+    for step in CheckpointScores(store, key).awaited(last.task.generation, complete):
+        kept.setdefault(step, []).append("not scored yet")
 
     def awaits_replacement(step: int) -> bool:
         """Whoever typed `--fresh` need not be the one who asked for this step."""

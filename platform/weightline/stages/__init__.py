@@ -19,12 +19,18 @@ STAGE_NAMES = [
     "report",
     "release",
 ]
+CHECKPOINT_SCORES = "checkpoint_scores"
+"""A job that runs beside a training. It is no asset."""
 
 
 @functools.cache
 def stage_named(name: str) -> "Stage[Any]":
     """The `STAGE` of the module with its name. A worker imports only the one that it builds."""
     return importlib.import_module(f"{__name__}.{name}").STAGE
+
+
+def job_names() -> list[str]:
+    return [*STAGE_NAMES, CHECKPOINT_SCORES]
 
 
 def all_stages() -> "list[Stage[Any]]":

@@ -10,12 +10,16 @@ from typing import Any, Literal, NamedTuple
 
 from weightline.base.hashing import fingerprint
 from weightline.base.nested import leaves
+from weightline.job.checkpoint_scores import CheckpointScores
 from weightline.job.task import Attempt, Cursor, Outcome, Task, attempts, task_prefix
 from weightline.store.manifest import Manifest, Record
 from weightline.store.store import Store, artifact_prefix
 
 _LONGEST = 250
 _MARK = re.compile(r"-[0-9a-f]{8}$")
+
+EVALUATION = "evaluation/"
+"""Begins the names of scores. The export's are the last point of its checkpoints' curves."""
 
 Status = Literal["RUNNING", "FINISHED", "FAILED", "KILLED"]
 
@@ -51,6 +55,7 @@ class Position(Record):
     cursors: dict[int, Cursor] = {}
     last_steps: dict[str, int] = {}
     points: int = 0
+    scored_steps: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -161,8 +166,15 @@ class Training:
                     if value is not None and step > last_steps.get(name, -1):
                         last_steps[name] = step
                         points.append(Point(name, float(value), event.time, step))
+        records, scored = CheckpointScores(self.store, self.task.key), list(since.scored_steps)
+        for scores in records.read(self.task.generation, but_for=since.scored_steps):
+            scored.append(scores.step)
+            for name, value in scores.metrics.items():
+                points.append(Point(EVALUATION + name, value, scores.at.timestamp(), scores.step))
         total = since.points + len(points)
-        return points, Position(cursors=cursors, last_steps=last_steps, points=total)
+        return points, Position(
+            cursors=cursors, last_steps=last_steps, points=total, scored_steps=scored
+        )
 
     def completions(self, since: dict[int, Cursor]) -> tuple[dict[int, Any], dict[int, Cursor]]:
         """New sample completions, by step."""
@@ -185,7 +197,7 @@ class Training:
         for evaluation in self.evaluations:
             for name, value in evaluation.metrics.items():
                 at = evaluation.made.at.timestamp()
-                points.append(Point(f"evaluation/{name}", value, at, step))
+                points.append(Point(EVALUATION + name, value, at, step))
         return points
 
 

@@ -62,7 +62,9 @@ class _Child:
     ) -> None:
         rows: dict[int, dict[str, float]] = {}
         for point in curves:
-            rows.setdefault(point.step, {})[point.name] = point.value
+            # A checkpoint's scores come late, and W&B takes no step before its newest.
+            if not point.name.startswith("evaluation/"):
+                rows.setdefault(point.step, {})[point.name] = point.value
         request = {
             "run": self._run,
             "rows": sorted(rows.items()),
