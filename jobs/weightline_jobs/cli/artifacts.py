@@ -41,7 +41,7 @@ Target = Annotated[
     typer.Argument(
         metavar="RECIPE[/STAGE]",
         callback=lambda text: text and options.target_named(text),
-        help=f"Default: hf_export, the model. The stages: {options.STAGES}.",
+        help=f"Default: hf_export, the model. Or RECIPE@STEP. The stages: {options.STAGES}.",
     ),
 ]
 
@@ -97,7 +97,8 @@ def get(
     ref, manifest = found.ref, found.manifest
     copy_out(project, found, destination, force)
     size = f"{count_of(len(manifest.files), 'file')}, {format_bytes(manifest.size)}"
-    say(f"Copied {ref} to {destination}: {size}.")
+    name = target if target and "@" in target else ref
+    say(f"Copied {name} to {destination}: {size}.")
     missed, rollback = warn_of_standing(project, found)
     if as_json:
         print_json(

@@ -15,7 +15,7 @@ from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
 from weightline.base.units import format_count
 from weightline_jobs.cli import options
-from weightline_jobs.cli.output import print_json, printable, say
+from weightline_jobs.cli.output import Messages, print_json, printable, say
 
 if TYPE_CHECKING:
     from weightline.engine.compare import Comparison, Row
@@ -93,7 +93,8 @@ def compare(
         typer.Argument(
             metavar="RECIPE",
             callback=lambda texts: [options.target_named(text) for text in texts or ()],
-            help="A sweep gives its points, and a partitioned recipe its built partitions.",
+            help="A sweep gives its points, and a partitioned recipe its built partitions. "
+            "RECIPE@STEP scores that checkpoint.",
         ),
     ] = None,
     keys: Annotated[
@@ -114,7 +115,9 @@ def compare(
     if not (recipes or keys):
         raise InputError("name the recipes to compare, or give each model's --key.")
     project = options.open_project(folder)
-    comparison = read_comparison(project, recipes or (), partitions or (), trials, keys or ())
+    comparison = read_comparison(
+        project, recipes or (), partitions or (), trials, keys or (), Messages()
+    )
     rows = comparison.rows()
     if as_json:
         return print_json(_as_json(comparison, rows))
@@ -182,6 +185,7 @@ def _as_json(comparison: "Comparison", rows: Sequence["Row"]) -> dict[str, Any]:
                 "recipe": model.slot.recipe,
                 "partition": model.slot.partition,
                 "trial": model.trial,
+                **({"step": model.step} if model.step else {}),
                 "keys": {stage: each.key for stage, each in model.ancestry.stages.items()},
                 "metrics": {**model.ancestry.metrics("evaluation"), **model.training},
                 "params": {name: row[number] for name, row in parameters.items()},

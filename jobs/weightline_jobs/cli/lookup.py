@@ -17,12 +17,13 @@ from weightline.engine.plan import make_plan
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
+from weightline.recipe.model import name_and_step
 from weightline.recipe.overrides import Overrides
 from weightline.store.cache import FileCache
 from weightline.store.disk import unwritable
 from weightline.store.manifest import Manifest
 from weightline_jobs.cli.options import command_line, to_look_up
-from weightline_jobs.cli.output import say
+from weightline_jobs.cli.output import Messages, say
 
 
 @contextlib.contextmanager
@@ -62,7 +63,9 @@ def find(
     key: str | None = None,
     alias: str | None = None,
 ) -> Found:
-    """What RECIPE[/STAGE] means, with --set, --partition, --key and --alias."""
+    """What RECIPE[/STAGE] or RECIPE@STEP means, with --set, --partition, --key and --alias."""
+    if target and "@" in target:
+        return _at_step(project, *name_and_step(target), overrides, key, alias)
     recipe, _, stage = (target or "").partition("/")
     if keyed := chosen_by_flag(project, recipe, overrides, key, alias):
         recorded, manifest = artifact_of(project, keyed, stage or None)
@@ -70,6 +73,24 @@ def find(
         ref = StageRef(model.recipe, manifest.stage)
         return Found(ref, manifest, Overrides(partition=model.partition), False, model)
     return look_up(project, parse_target(project, target or "", overrides), overrides)
+
+
+def _at_step(
+    project: Project, name: str, step: int, overrides: Overrides, key: str | None, alias: str | None
+) -> Found:
+    from weightline.engine.saved_models import (
+        export_at_step,  # It can build, so it is slow to load.
+    )
+
+    project.store.check_format()
+    model = training = None
+    if keyed := chosen_by_flag(project, name, overrides, key, alias):
+        model = artifact_of(project, keyed, "weights")[0].model
+        overrides, training = Overrides(partition=model.partition), model.keys["weights"]
+    else:
+        overrides = to_look_up(project, StageRef(name, "weights"), overrides)
+    export = export_at_step(Resolver(project, name, overrides), name, step, Messages(), training)
+    return Found(StageRef(name, export.stage), export, overrides, False, model)
 
 
 def chosen_by_flag(

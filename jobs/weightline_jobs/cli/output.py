@@ -11,6 +11,7 @@ import typer
 
 from weightline.base.errors import WeightlineError
 from weightline.base.units import format_bytes, format_count
+from weightline.job.observer import Observer
 from weightline.store.manifest import Manifest, Metrics
 
 _COLOURS = {
@@ -37,6 +38,14 @@ def print_error(error: WeightlineError, as_json: bool = False) -> None:
 
 def say(text: str = "") -> None:
     typer.echo(text, file=sys.stderr)
+
+
+class Messages(Observer):
+    def note(self, text: str) -> None:
+        say(text)
+
+    def warn(self, text: str) -> None:
+        say(f"warning: {text}")
 
 
 def print_table(rows: Iterable[Sequence[str]]) -> None:

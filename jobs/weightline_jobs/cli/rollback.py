@@ -6,18 +6,9 @@ import typer
 
 from weightline.base.errors import InputError
 from weightline.job.events import Reporter
-from weightline.job.observer import Observer
 from weightline.stages.releasing.record import Release, Target
 from weightline_jobs.cli import options
-from weightline_jobs.cli.output import print_json, say
-
-
-class _Messages(Observer):
-    def note(self, text: str) -> None:
-        say(text)
-
-    def warn(self, text: str) -> None:
-        say(f"warning: {text}")
+from weightline_jobs.cli.output import Messages, print_json, say
 
 
 def rollback(
@@ -39,7 +30,7 @@ def rollback(
     if not project.store.check_format():
         raise InputError(f"{recipe} has no release, so there is nothing to roll back.")
     project.store.initialize()
-    with Publisher.locked(project, target, Reporter(_Messages().tell)) as publisher:
+    with Publisher.locked(project, target, Reporter(Messages().tell)) as publisher:
         left, reached = publisher.roll_back(to)
     _tell(recipe, left, reached, as_json)
     end_rollback(project.store, recipe)

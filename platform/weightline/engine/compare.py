@@ -1,4 +1,7 @@
-"""Models side by side, read from the store alone: what each last got, stale or not."""
+"""Models side by side, read from the store alone: what each last got, stale or not.
+
+Only a checkpoint, which has no scores until it is asked for, has anything built.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +13,13 @@ from weightline.base.hashing import fingerprint
 from weightline.engine.by_key import resolve_key, stored_ancestry
 from weightline.engine.lineage import last_provider
 from weightline.engine.project import Project
+from weightline.engine.resolver import Resolver
+from weightline.job.observer import Observer
 from weightline.ml.evaluate.precision import precision_of
 from weightline.ml.evaluate.tasks import attachment_role
 from weightline.recipe.evaluate import CoreType
+from weightline.recipe.model import name_and_step
+from weightline.recipe.overrides import Overrides
 from weightline.stages import side_stages
 from weightline.stages.reporting.scores import Score, best_of, scores_of
 from weightline.store.ancestry import Ancestry, dotted_settings
@@ -32,11 +39,14 @@ class Model:
     ancestry: Ancestry
     key: str | None = None
     """Set if a key chose it."""
+    step: int | None = None
+    """Set for `RECIPE@STEP`."""
 
     @property
     def name(self) -> str:
         trial, key = self.trial and f"trial {self.trial}", self.key and self.key[:12]
-        return " ".join(filter(None, [self.slot.recipe, self.slot.partition, trial or None, key]))
+        recipe = f"{self.slot.recipe}@{self.step}" if self.step else self.slot.recipe
+        return " ".join(filter(None, [recipe, self.slot.partition, trial or None, key]))
 
     @property
     def evaluation(self) -> Manifest | None:
@@ -147,6 +157,7 @@ def compare(
     partitions: Sequence[str] = (),
     trials: bool = False,
     keys: Sequence[str] = (),
+    observer: Observer | None = None,
 ) -> Comparison:
     """A sweep stands for its points, and a partitioned recipe for its built partitions."""
     store, history = project.store, History(project.store)
@@ -154,6 +165,10 @@ def compare(
     models: dict[str, Model] = {}
     not_built: list[str] = []
     for name in names:
+        if "@" in name:
+            saved = _at_step(project, *name_and_step(name), partitions, observer or Observer())
+            models |= {model.name: model for model in saved}
+            continue
         recipes = _points(project, name) or [name]
         slots = [slot for recipe in recipes for slot in _slots(history, recipe, partitions)]
         found = in_parallel(lambda slot: list(_models(project, slot, trials)), slots)
@@ -179,6 +194,26 @@ def compare(
             "--partition is given, but none of these has a built partition. Remove it."
         )
     return Comparison(list(models.values()), list(dict.fromkeys(not_built)))
+
+
+def _at_step(
+    project: Project, name: str, step: int, partitions: Sequence[str], observer: Observer
+) -> Iterator[Model]:
+    """A checkpoint is scored when it is first compared."""
+    from weightline.engine.saved_models import evaluation_of, export_at_step
+
+    is_partitioned = project.recipe(name).partitions is not None
+    if is_partitioned and not partitions:
+        raise InputError(f"{name} has partitions. Say whose step {step} with --partition.")
+    for partition in partitions if is_partitioned else [None]:
+        resolver = Resolver(project, name, Overrides(partition=partition))
+        export = export_at_step(resolver, name, step, observer)
+        ancestry = Ancestry.of(
+            project.store, export, evaluation_of(resolver, name, export, observer)
+        )
+        yield Model(
+            Slot(recipe=name, stage="weights", partition=partition), None, ancestry, step=step
+        )
 
 
 def _scored(ancestry: Ancestry) -> Ancestry:

@@ -28,6 +28,8 @@ def export_at_step(
 ) -> Manifest:
     """Of the recipe's training, or of the one with the key `training`. This process makes it."""
     store, recipe = resolver.store, resolver.recipe(name)
+    if not recipe.trains:
+        raise InputError(f"{name} is not trained, so it has no step {step}. Leave out @{step}.")
     if recipe.train.command:
         raise InputError(
             f"{name}@{step} is a checkpoint of an outside trainer. To make a model of it, run a "

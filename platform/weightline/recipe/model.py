@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from weightline.base.errors import suggest
+from weightline.base.errors import InputError, suggest
 from weightline.recipe.command import Command, is_unset
 from weightline.recipe.library_names import causal_architectures
 from weightline.recipe.section import KeyProblems, Section, at_most
@@ -25,6 +25,14 @@ def recipe_reference(source: str | None) -> RecipeReference | None:
     match = re.fullmatch(r"recipe:\s*(.+?)(?:@([0-9]{1,12}))?", source, flags=re.DOTALL)
     name, step = match.groups() if match else ("", None)
     return RecipeReference(name, None if step is None else int(step))
+
+
+def name_and_step(text: str) -> tuple[str, int]:
+    """Of `RECIPE@STEP`, as a command takes it."""
+    found = recipe_reference(f"recipe:{text}")
+    if not (found and found.step) or "/" in text:
+        raise InputError(f"{text}: write RECIPE@STEP with a step from 1, such as base@500.")
+    return found.name, found.step
 
 
 class Model(Section):
