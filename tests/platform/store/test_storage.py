@@ -29,6 +29,18 @@ def test_every_name_is_taken_literally(store, tmp_path):
     assert storage.walk("") == []
 
 
+def test_a_copy_outlasts_its_source_and_a_missing_source_is_an_error(store):
+    storage = store.storage
+    storage.write("a[1]/é b", b"weights")
+
+    storage.copy("a[1]/é b", "c/d*")
+    storage.delete("a[1]/é b")
+
+    assert storage.read("c/d*") == b"weights"
+    with pytest.raises(StoreError):
+        storage.copy("a[1]/é b", "c/e")
+
+
 def test_what_is_not_there_is_reported_as_such(store, tmp_path):
     storage = store.storage
     storage.write("step-10/a", b"")
