@@ -34,6 +34,10 @@ from weightline_jobs.cli import options
 from weightline_jobs.cli.output import count_of, print_json, print_table, say
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
+DEFAULT_AGE = "7d"
+OlderThan = Annotated[
+    str, typer.Option(metavar="DURATION", help="gc keeps whatever was used more recently.")
+]
 Unowned = Annotated[
     bool,
     typer.Option(
@@ -142,9 +146,7 @@ def prune(
 
 
 def gc(
-    older_than: Annotated[
-        str, typer.Option(metavar="DURATION", help="Keep whatever was used more recently.")
-    ] = "7d",
+    older_than: OlderThan = DEFAULT_AGE,
     superseded: Annotated[
         bool,
         typer.Option(
@@ -159,11 +161,7 @@ def gc(
     folder: options.ProjectFolder = None,
 ) -> None:
     """Remove from the store what no model, pin or run needs."""
-    try:
-        seconds = parse_duration(older_than)
-    except ValueError as error:
-        raise InputError(f"--older-than is {older_than}, but {error}.") from None
-    project = options.open_project(folder)
+    seconds, project = seconds_of(older_than), options.open_project(folder)
     store, further = project.store, []
     unowned = _counts_unowned(project, superseded, unowned)
     if not store.check_format():
@@ -229,6 +227,13 @@ def verify(
         command = options.command_line("verify", "--repair")
         say(f"{checked} `{command}` restores it from equal copies, or has it built again.")
         raise typer.Exit(1)
+
+
+def seconds_of(older_than: str) -> float:
+    try:
+        return parse_duration(older_than)
+    except ValueError as error:
+        raise InputError(f"--older-than is {older_than}, but {error}.") from None
 
 
 def _newest_trained(project: Project, recipe: str, overrides: Overrides) -> Overrides:

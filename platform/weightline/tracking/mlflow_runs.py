@@ -12,7 +12,7 @@ from weightline.tracking.connection import artifact_root, connect, is_sqlite, wi
 from weightline.tracking.mlflow_internals import reopen_run
 from weightline.tracking.training import Position, Training, safe_key, tracking_prefix, trainings
 
-_IDENTITY = "weightline.training"
+IDENTITY_TAG = "weightline.training"
 _POINTS = "weightline.points"
 _KIND = "mlflow.experimentKind"
 _LONGEST_VALUE = 6000
@@ -123,11 +123,11 @@ class MlflowRuns:
     def _find_or_create(self, client: Any, identity: str, name: str, at: datetime) -> Any:
         """A process may have died between creating the run and saving its id."""
         experiment_id = self._experiment_id(client)
-        query = f"tags.`{_IDENTITY}` = '{identity}'"
+        query = f"tags.`{IDENTITY_TAG}` = '{identity}'"
         if found := client.search_runs([experiment_id], query, max_results=1):
             return found[0]
         started = int(at.timestamp() * 1000)
-        return client.create_run(experiment_id, started, {_IDENTITY: identity}, run_name=name)
+        return client.create_run(experiment_id, started, {IDENTITY_TAG: identity}, run_name=name)
 
     def _experiment_id(self, client: Any) -> str:
         from mlflow.exceptions import MlflowException

@@ -143,7 +143,7 @@ class _Sweep:
             if verdict := self._judge(entry.path, entry.modified):
                 sizes[verdict] += entry.size
         for (what, path, is_folder), size in sizes.items():
-            kind = _TaskRecords if path.startswith("tasks/") else Removal
+            kind = TaskRecords if path.startswith("tasks/") else Removal
             yield kind(what, path, size, is_folder)
         claims = Claims.read(self._store)
         for key in self._needs.keys.intersection(self._store.storage.children("checkpoints")):
@@ -205,7 +205,7 @@ class _Sweep:
         ]
 
 
-class _TaskRecords(Removal):
+class TaskRecords(Removal):
     """Only a key's last attempt may lack its `task.json`, and then it must hold nothing else:
     the next attempt takes its number, and would take its claims and its outcome for its own."""
 

@@ -131,12 +131,15 @@ def _slots(entries: dict[str, Entry]) -> set[Slot]:
 
 def clean(project: Project, older_than: float, dry_run: bool) -> Collected:
     """It removes no finished model but a trial's, and no checkpoint that was asked for."""
-    store = project.store
+    store, claims = project.store, project_claims(project)
+    # A dry run saves no claim, and must come to the same.
+    pinned, ignored = {pin.key for pin in claims.pins.values()}, set(claims.released)
     if not dry_run:
         store.initialize()
         note_models(store)
-        project_claims(project).save()
-    return collect(store, older_than, dry_run, Superseded(project).adopted_trials())
+        claims.save()
+    wanted = Superseded(project).adopted_trials() | pinned
+    return collect(store, older_than, dry_run, wanted, ignored)
 
 
 def clean_superseded(

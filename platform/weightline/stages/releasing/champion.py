@@ -40,12 +40,12 @@ def stored_export(store: Store, export: Input) -> Manifest | None:
     original = store.find(export)
     if original and original.digest == export.digest:
         return original
-    return store.manifest("hf_export", _copy_key(export))
+    return store.manifest("hf_export", copy_key(export))
 
 
 def unfetched_export(target: Target, champion: Release) -> Manifest:
     """What is known of the copy before it is taken, which is enough for a plan."""
-    key = _copy_key(champion.export)
+    key = copy_key(champion.export)
     return Manifest(
         stage="hf_export",
         version=1,
@@ -118,7 +118,7 @@ def _checked(folder: Path) -> dict[str, object]:
     return {**context_of(config), "model_type": config.model_type}
 
 
-def _copy_key(export: Input) -> str:
+def copy_key(export: Input) -> str:
     return fingerprint(["registered", export.digest])
 
 

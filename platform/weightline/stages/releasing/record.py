@@ -1,6 +1,7 @@
 """A recipe's releases and rollbacks, from which MLflow and the hub can be restored."""
 
 import re
+from collections.abc import Container
 from datetime import datetime
 from typing import Self
 
@@ -224,6 +225,21 @@ class Ledger(Record):
             "releases": releases,
             "aliases": self.aliases | {reached.alias: reached.number},
             "rollbacks": [*self.rollbacks, Rollback(left=left, reached=reached.number)],
+        }
+        return self.model_copy(update=changes)
+
+    def without(self, keys: Container[str]) -> Self:
+        """As if the exports with these keys had never been released. Their aliases end."""
+        kept = [each for each in self.releases if each.export.key not in keys]
+        numbers = {each.number: place for place, each in enumerate(kept)}
+        changes = {
+            "releases": [each.model_copy(update={"number": numbers[each.number]}) for each in kept],
+            "rollbacks": [
+                Rollback(left=numbers[each.left], reached=numbers[each.reached], at=each.at)
+                for each in self.rollbacks
+                if each.left in numbers and each.reached in numbers
+            ],
+            "aliases": {alias: numbers[n] for alias, n in self.aliases.items() if n in numbers},
         }
         return self.model_copy(update=changes)
 

@@ -149,6 +149,20 @@ class Registry:
                 return release.version
         return self.find(release.export.digest)
 
+    def aliases_of(self, release: Release) -> list[str]:
+        if (version := self.version_of(release)) is None:
+            return []
+        return list(self._client.get_model_version(self._name, str(version)).aliases)
+
+    def delete(self, release: Release) -> None:
+        """Its version, with the aliases on it. Its files go with its run, or with its `Copy`."""
+        if (version := self.version_of(release)) is not None:
+            self._client.delete_model_version(self._name, str(version))
+
+    @property
+    def client(self) -> Any:
+        return self._client
+
     def download(self, release: Release, folder: Path) -> Path:
         from mlflow.artifacts import download_artifacts
 

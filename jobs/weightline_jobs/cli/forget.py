@@ -1,0 +1,179 @@
+"""`weightline forget`."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from weightline.base.errors import Cancelled, InputError
+from weightline.base.units import format_bytes
+from weightline.engine.project import Project
+from weightline.engine.retention import forget as forgetting
+from weightline.engine.retention.forget_plan import (
+    SHORTEST_PREFIX,
+    ForgetPlan,
+    Subject,
+    plan_forgetting,
+)
+from weightline.recipe.recipe_files import RECIPE_SUFFIXES
+from weightline.store.history import History
+from weightline.tracking.connection import without_credentials
+from weightline_jobs.cli import options
+from weightline_jobs.cli.output import count_of, print_json, print_table, printable, say
+from weightline_jobs.cli.upkeep import DryRun
+
+_KEY = re.compile(f"[0-9a-f]{{{SHORTEST_PREFIX},}}")
+
+
+def forget(
+    target: Annotated[
+        str | None, typer.Argument(metavar="FILE|KEY|RECIPE", help="What to forget.")
+    ] = None,
+    file: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A source file, which may be gone.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="PREFIX", help="An artifact, by the start of its key.")
+    ] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="All of a recipe.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    drop_aliases: Annotated[
+        bool,
+        typer.Option("--drop-aliases", help="Also a model that has an alias, which then ends."),
+    ] = False,
+    unowned: Annotated[
+        bool,
+        typer.Option("--unowned", help="What weightline 0.1.0 recorded here is this project's."),
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: options.AsJson = False,
+    folder: options.ProjectFolder = None,
+) -> None:
+    """Delete a file's stored copies, an artifact or a recipe's, and all made from them."""
+    project = options.open_project(folder)
+    if sum(map(bool, (target, file, key, recipe))) != 1:
+        raise InputError("name one file, key or recipe to forget.")
+    project.store.check_format()
+    subject = _subject(project, *_guessed(project, target) if target else (file, key, recipe))
+    unowned = unowned or project.store.is_private
+    for other in forgetting.unfinished(project):
+        if other.subject != subject:
+            again = options.command_line("forget", f"--{other.subject.kind}", other.subject.name)
+            say(f"warning: an earlier forget was cut off. `{again}` finishes it.")
+
+    plan = plan_forgetting(project, subject, unowned)
+    aliases = forgetting.aliases_on(project, plan)
+    report = _report(project, plan, aliases)
+    if not as_json:
+        _show(plan, report)
+    if not dry_run:
+        if aliases and not drop_aliases:
+            raise InputError(
+                f"{', '.join(aliases)} would lose its model, so nothing is deleted. Release "
+                "another model or roll back first, or end the alias with --drop-aliases."
+            )
+        forgetting.refuse_beside_runs(project, plan)
+        if not yes:
+            _confirm(can_ask=not as_json and sys.stdin.isatty())
+        try:
+            report = _report(project, forgetting.forget(project, plan, unowned, aliases), aliases)
+        except BaseException:
+            if any(each.subject == subject for each in forgetting.unfinished(project)):
+                say("Not all is deleted yet. The same command finishes it.")
+            raise
+    if as_json:
+        return print_json(report | {"dry_run": dry_run})
+    say(f"{'Would free' if dry_run else 'Deleted. Freed'} {format_bytes(report['bytes_freed'])}.")
+
+
+def _guessed(project: Project, target: str) -> tuple[str | None, str | None, str | None]:
+    """As a file, a key and a recipe. What is deleted must not rest on a guess between two."""
+    path = Path(target)
+    if path.suffix.lower() in RECIPE_SUFFIXES and path.parent.name == "recipes":
+        return None, None, path.stem
+    is_recipe = target in (*project.recipe_names(), *History(project.store).recipes())
+    is_key = bool(_KEY.fullmatch(target))
+    is_file = path.is_file() or (not is_recipe and ("/" in target or "." in target))
+    if is_recipe + is_key + is_file > 1:
+        raise InputError(f"{target} could mean two things. Give it as --file, --key or --recipe.")
+    if is_file or (path.is_dir() and not is_recipe):
+        return target, None, None
+    return (None, target, None) if is_key else (None, None, target)
+
+
+def _subject(project: Project, file: str | None, key: str | None, recipe: str | None) -> Subject:
+    if key:
+        if not _KEY.fullmatch(key.lower()):
+            raise InputError(
+                f"--key is {key}. Give {SHORTEST_PREFIX} or more of a key's characters."
+            )
+        return Subject(kind="key", name=key.lower())
+    if not file:
+        return Subject(kind="recipe", name=options.recipe_named(str(recipe)))
+    if "://" in file:
+        return Subject(kind="file", name=without_credentials(file).partition("?")[0])
+    path, root = Path(os.path.normpath(Path(file).expanduser().absolute())), project.root
+    if not path.exists() and not Path.cwd().is_relative_to(root):  # As a recipe would name it.
+        path = Path(os.path.normpath(root / Path(file).expanduser()))
+    if path.is_dir():
+        raise InputError(f"{file}: is a folder. Name a file in it, or the recipe that reads it.")
+    return Subject(
+        kind="file", name=str(path.relative_to(root) if path.is_relative_to(root) else path)
+    )
+
+
+def _report(project: Project, plan: ForgetPlan, aliases: list[str]) -> dict[str, Any]:
+    saved = plan.inventory.paths(r"checkpoints/[^/]+/\d+/[^/]+\.json")
+    trainings = [path.split("/")[1] for path in saved]
+    return {
+        "kind": plan.subject.kind,
+        "name": plan.subject.name,
+        "removed": [
+            {
+                "recipe": work.made.recipe,
+                "partition": work.made.partition,
+                "stage": work.stage,
+                "key": work.key,
+                "finished": work.manifest is not None,
+                "checkpoints": trainings.count(work.key),
+            }
+            for work in plan.works
+        ],
+        "releases": [{"recipe": name, "version": each.version} for name, each in plan.releases],
+        "aliases": aliases,
+        "left": [each._asdict() for each in plan.left],
+        "out_of_reach": forgetting.out_of_reach(project, plan),
+        "bytes_freed": sum(plan.paths.values()),
+    }
+
+
+def _show(plan: ForgetPlan, report: dict[str, Any]) -> None:
+    print(printable(f"To forget {plan.subject}, these go:"))
+    rows = []
+    for each in report["removed"]:
+        notes = ["unfinished"] * (not each["finished"])
+        notes += [count_of(each["checkpoints"], "checkpoint")] * bool(each["checkpoints"])
+        name = " ".join(filter(None, [f"{each['recipe']}/{each['stage']}", each["partition"]]))
+        rows.append([f"  {printable(name)}", each["key"][:12], ", ".join(notes)])
+    rows += [
+        [f"  {r['recipe']} in MLflow", f"version {r['version']}", ""] for r in report["releases"]
+    ]
+    rows += [[f"  {alias}", "alias", ""] for alias in report["aliases"]]
+    print_table(rows)
+    print(f"  {count_of(len(plan.paths), 'stored file')} in all, and their copies on this machine")
+    left = [f"{each.what}, for {each.needed_by}" for each in plan.left]
+    for title, lines in (("These stay:", left), ("It can't reach:", report["out_of_reach"])):
+        if lines:
+            print(printable("\n  ".join([title, *lines])))
+    sys.stdout.flush()
+
+
+def _confirm(can_ask: bool) -> None:
+    if not can_ask:
+        raise InputError("nothing is deleted unasked. Add --yes, or --dry-run to only look.")
+    print("Delete them for good? Type yes: ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Cancelled("nothing is deleted.")
