@@ -13,6 +13,7 @@ import typer
 from support import snapshots
 from support.frozen import VERSIONS, FrozenLab
 from weightline.base.errors import InputError
+from weightline.ml.serving import transformers_server
 from weightline_jobs import report_server, ui_api
 from weightline_jobs.cli import run, ui
 from weightline_jobs.cli.commands import app
@@ -84,6 +85,9 @@ def changes(lab):
     os.utime(lab.write(f".weightline/store/artifacts/weights/{'0' * 32}/a/left", "over"), (0, 0))
     yield "gc", lab.ask("gc", "--dry-run")
 
+    yield "du", lab.ask("du")
+    yield "forget", lab.ask("forget", "base", "--dry-run")
+
     shutil.rmtree(lab.store / "shared" / "files")
     yield "verify", lab.ask("verify", code=1)
 
@@ -103,6 +107,9 @@ def without_their_processes(lab, monkeypatch):
     monkeypatch.setattr(report_server, "serving_reports", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(ui_api.Reloader, "poll", interrupt)
     yield "ui", lab.ask("ui")
+
+    monkeypatch.setattr(transformers_server, "serve", lambda *given, **_: given[-1]())
+    yield "serve", lab.ask("serve", "base", "--port", 0)
 
 
 def test_json_fields(tmp_path, capsys):

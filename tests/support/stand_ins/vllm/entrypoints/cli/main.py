@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser()
 for name in ("verb", "model", "--tokenizer", "--host", "--port", "--logprobs-mode"):
     parser.add_argument(name)
 OPTIONS, _ = parser.parse_known_args()
+FOLDERS = filter(None, (OPTIONS.model, OPTIONS.tokenizer))
 
 
 def record(what, **data):
@@ -84,6 +85,6 @@ record(
     agent=os.getppid(),
     # As vLLM's workers do, it outlives its parent.
     worker=subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"]).pid,
-    files=sorted(p.name for f in (OPTIONS.model, OPTIONS.tokenizer) for p in Path(f).iterdir()),
+    files=sorted(p.name for f in FOLDERS for p in Path(f).iterdir()),
 )
 server.serve_forever()

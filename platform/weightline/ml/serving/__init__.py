@@ -1,0 +1,1 @@
+"""Puts an export behind OpenAI's API, with the server of transformers or vLLM."""
