@@ -10,6 +10,7 @@ from typing import Any
 
 from weightline.base.errors import StoreError, StoreUnavailable
 from weightline.engine.resolver import ResolvedStage, Resolver
+from weightline.job.checkpoint_scores import CheckpointScores
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
 from weightline.job.task import Task, attempts, last_attempt
@@ -74,6 +75,10 @@ def take_over(store: Store, found: Continuation, task: Task, observer: Observer)
         return
     tried = attempts(store, missing[0].key)
     curves = Curves.of([each for each in tried if each.task.generation == missing[0].generation])
+    # Before the checkpoints, which would otherwise be scored again.
+    for scores in CheckpointScores(store, missing[0].key).read(missing[0].generation):
+        if scores.metrics and scores.step <= missing[-1].step:
+            CheckpointScores(store, task.key).record(task.generation, scores)
     for saved in missing:  # Oldest first, so that an interruption leaves no gap.
         ours = {
             "files": [file for file in saved.files if _is_needed_to_go_on(file.path, saved)],

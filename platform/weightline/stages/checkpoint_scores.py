@@ -50,7 +50,8 @@ class CheckpointScoring(Stage[ScoringParams]):
         start, weights = inputs["init_checkpoint"], _weights_to_be(inputs)
         export = EXPORT.request(recipe, {**inputs, "weights": weights}, context)
         limit = recipe.train.max_length or start.details.get("max_length")
-        model = _export_to_be(weights, [*start.files, *weights.files], {"max_length": limit})
+        config = [file for file in start.files if file.path == "config.json"]
+        model = _export_to_be(weights, [*config, *weights.files], {"max_length": limit})
         # Without a GPU in the context it is scored in `model.dtype`, so all steps are alike.
         evaluation = EVALUATION.request(recipe, {**inputs, "hf_export": model}, context)
         return Request(

@@ -15,6 +15,7 @@ from support.stages import Workshop
 from support.tracking import KEY, Project, manifest
 from weightline.base.errors import Cancelled, InputError, StageFailed
 from weightline.engine.checkpoint_scoring import scoring_checkpoints, scoring_placement
+from weightline.engine.continuation import Continuation, take_over
 from weightline.engine.execute import execute
 from weightline.engine.graph import code_versions
 from weightline.engine.resolver import Resolver
@@ -23,7 +24,7 @@ from weightline.job.checkpoint_scores import CheckpointScores, ScoringSchedule, 
 from weightline.job.events import Reporter
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
-from weightline.runtime.pruning import prune
+from weightline.runtime.pruning import complete_checkpoints, prune
 from weightline.runtime.supervisor import Supervisor, numbered
 from weightline.store.cache import FileCache
 from weightline.store.store import manifest_path
@@ -122,6 +123,18 @@ def test_removing_the_key_lets_the_checkpoints_go_and_fresh_scores_no_abandoned_
     with training.running():
         assert training.left_by_pruning() == [17]
     assert training.scored == []
+
+
+def test_a_training_that_goes_on_takes_over_the_scores_of_the_shared_steps(training):
+    with training.running():
+        training.save(5, 10, 15)
+    shared = complete_checkpoints(training.store, training.key)[1]
+    shared = shared.model_copy(update={"metrics": {"step_seconds": 1}})
+    longer = training.attempt.task.model_copy(update={"key": "longer"})
+
+    take_over(training.store, Continuation("goes on", [shared]), longer, training)
+
+    assert CheckpointScores(training.store, "longer").settled(1) == [5, 10]
 
 
 def test_a_step_that_could_not_be_saved_is_scored_at_the_next_that_was():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightline.job.build_context import Artifact
+from weightline.ml.evaluate.tasks import answers_path
 from weightline.stages.reporting.page import (
     Block,
     Cell,
@@ -20,7 +21,6 @@ from weightline.stages.reporting.page import (
 from weightline.stages.reporting.paired import SIGNIFICANCE, Comparison, compare
 from weightline.stages.reporting.scores import judge_of, number
 
-_FOLDER, _SUFFIX = "answers/", ".jsonl"
 _LONGEST_TEXT, _LONGEST_REASON = 600, 200
 # In their order, with the most items that a task shows of each.
 _SHOWN = {"Regression": 20, "Improvement": 5, "Not right": 5, "No verdict": 2, "Right": 3}
@@ -71,7 +71,7 @@ def read_answers(evaluation: Artifact, others: Mapping[str, Artifact]) -> dict[s
             {role: _read(other, path) for role, other in others.items() if path in other.files},
         )
         for task in evaluation.manifest.details.get("tasks", {})
-        if (path := f"{_FOLDER}{task}{_SUFFIX}") in evaluation.files
+        if (path := answers_path(task)) in evaluation.files
     }
 
 
@@ -117,7 +117,7 @@ def _exchanges(name: str, task: TaskAnswers, share: float) -> list[Block]:
     shown = {kind: items[: math.ceil(_SHOWN[kind] * share)] for kind, items in kinds.items()}
     counts = (f"{k.lower()} {len(shown[k])} of {len(kinds[k]):,}" for k in kinds if kinds[k])
     note = (
-        f"Shown: {', '.join(counts)}. The evaluation's {_FOLDER}{name}{_SUFFIX} has all of this "
+        f"Shown: {', '.join(counts)}. The evaluation's {answers_path(name)} has all of this "
         "model's answers in full, with their reasoning."
     )
     exchanges = [_exchange(kind, task, item) for kind, items in shown.items() for item in items]
