@@ -6,6 +6,7 @@ It gets copies, so that neither training depends on the other when one is pruned
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from typing import Any
 
 from weightline.base.errors import StoreError, StoreUnavailable
@@ -14,11 +15,11 @@ from weightline.job.checkpoint_scores import CheckpointScores
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
 from weightline.job.task import Task, attempts, last_attempt
-from weightline.ml.models.files import MODEL_SHARDS
 from weightline.ml.models.probe import PROBE_FILE
 from weightline.ml.train.schedule import Schedule, without_length
 from weightline.ml.train.settings import repays_compiling
 from weightline.ml.train.strategies.choice import Strategy, can_resume, layout_in_words
+from weightline.recipe.compute import is_fsdp
 from weightline.runtime.pruning import Claims, checkpoints_to_keep, complete_checkpoints
 from weightline.stages.reporting.training import Curves
 from weightline.store.checkpoints import COPIED, EARLIER_CURVES, Checkpoint, Checkpoints
@@ -168,9 +169,12 @@ def _is_last(saved: Checkpoint) -> bool:
 
 
 def _is_needed_to_go_on(path: str, saved: Checkpoint) -> bool:
-    """Not the probe, which marks a training's end, nor the whole model beside FSDP's shards."""
-    has_shards = any(file.path.startswith(f"{MODEL_SHARDS}/") for file in saved.files)
-    return path != PROBE_FILE and not (has_shards and ".safetensors" in path)
+    """Not the probe, which marks a training's end, nor a whole model that the shards hold too."""
+    if is_fsdp(saved.strategy):
+        return ".safetensors" not in path
+    is_on_nvme = any("/offloaded_tensors/" in file.path for file in saved.files)
+    is_spare = saved.strategy != "ddp" and not is_on_nvme and fnmatch(path, "model*.safetensors*")
+    return path != PROBE_FILE and not is_spare
 
 
 def _as_json(curves: Curves, last_step: int) -> bytes:

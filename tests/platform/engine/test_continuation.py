@@ -11,8 +11,10 @@ from support.tuning import ANSWERS
 from weightline.engine.continuation import continuation_of, take_over
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
+from weightline.job.checkpoint_scores import CheckpointScores, StepScores
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
+from weightline.runtime.pruning import Claims, Pin, complete_checkpoints
 from weightline.store.history import Order
 from weightline.store.manifest import content_digest
 
@@ -96,3 +98,25 @@ def test_another_length_goes_on_and_ends_like_one_run(tmp_path, case):
             straight = trained(other, base, steps, going_on=False)
             assert content_digest(result.files) == content_digest(straight.files)
             assert result.metrics["tokens"] == straight.metrics["tokens"]
+
+
+def test_pinned_steps_and_scores_are_not_skipped_and_other_edits_start_anew(tmp_path):
+    shop, base = shop_in(tmp_path), merged(BASE, {"checkpoints": {"every_steps": 2}})
+
+    def key_of(steps):
+        return task_of(shop, shop.recipe(**merged(base, {"train": {"max_steps": steps}}))).key
+
+    trained(shop, base, 6, going_on=True)
+    for step in (2, 6):
+        CheckpointScores(shop.store, key_of(6)).record(1, StepScores(step=step, metrics={"a": 1}))
+    claims, key = Claims.read(shop.store), key_of(7)
+    for step in (2, 5):
+        claims.add(Pin(project="p", parent="tiny", child="child", step=step, key=key))
+    claims.save()
+
+    longer = trained(shop, base, 7, going_on=True)
+    faster = trained(shop, merged(base, {"train": {"learning_rate": 0.02}}), 8, going_on=True)
+
+    assert (longer.metrics["resumed_from_step"], faster.metrics["resumed_from_step"]) == (4, 0)
+    assert [each.step for each in complete_checkpoints(shop.store, key)] == [2, 4, 5, 6, 7]
+    assert CheckpointScores(shop.store, key).settled(1) == [2]

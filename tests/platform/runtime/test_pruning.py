@@ -56,3 +56,15 @@ def test_each_key_keeps_what_it_says():
     assert checkpoints_to_keep(saves, [policy]) == lasting | {1000: ["keep_last", "newest"]}
     assert checkpoints_to_keep(saves, [policy], finished=True) == lasting
     assert len(checkpoints_to_keep(saves, [], finished=True)) == 5
+
+
+def test_the_step_for_more_steps_is_kept_unless_keep_after_finish_is_set():
+    saves = [
+        Save(step=n, strategy="ddp", world_size=1, for_more_steps=n == 2) for n in (1, 2, 3, 4)
+    ]
+
+    def kept(finished, **policy):
+        return list(checkpoints_to_keep(saves, [CheckpointPolicy(**policy)], finished=finished))
+
+    assert kept(True, keep_last=1) == kept(False, keep_last=1, keep_after_finish=0) == [2, 4]
+    assert kept(True, keep_after_finish=0) == []

@@ -243,3 +243,16 @@ def test_run_warns_before_it_submits(lab, monkeypatch):
         materializer.materialize(WEIGHTS, observer)
 
     assert ["tiny will not fit" in warning for warning in warnings] == [True]
+
+
+def test_a_last_save_that_keeps_its_optimizer_is_counted(empty_lab):
+    def planned_for(schedule):
+        train = {"lr_scheduler_type": schedule, "warmup_steps": 2}
+        compute = {"strategy": "fsdp", "processes_per_node": 2}
+        empty_lab.recipe(model={"config": {"hidden_size": 4096}}, train=train, compute=compute)
+        return needs(empty_lab)
+
+    usual, kept = planned_for("cosine"), planned_for("constant")
+
+    assert kept.scratch_gb - usual.scratch_gb == pytest.approx(usual.checkpoint_gb, abs=0.02)
+    assert kept.checkpoint_storage_gb > usual.checkpoint_storage_gb

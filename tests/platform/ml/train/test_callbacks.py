@@ -19,7 +19,7 @@ STEPS = 10
 class Training:
     """`asked_to_stop` is a step, or a step and a half for a request during its validation."""
 
-    def __init__(self, asked_to_stop=None, behind=False, resumable_every=1, **options):
+    def __init__(self, asked_to_stop=None, behind=False, resumable_every=1, keep=0, **options):
         self.saved, self.validated, self.totals_saved, self.events = [], [], {}, []
         self.resumable_every, self.eval_dataset, self.model = resumable_every, [], mock.Mock()
         self.state = SimpleNamespace(max_steps=STEPS, log_history=[])
@@ -28,6 +28,7 @@ class Training:
         report = Reporter(self.events.append)
         work = SimpleNamespace(recovery=self._recovery, rank_info=RankInfo(), report=report)
         setup = SimpleNamespace(options=TrainingOptions(micro_batch_size=1, **options), work=work)
+        setup.step_to_keep = lambda _: keep
         peers, metrics = Peers(), mock.Mock(totals={})
         schedule = SaveSchedule(self, setup, peers, metrics)
         self._validation = Validation(self, setup, peers, metrics, schedule)
@@ -54,6 +55,7 @@ def test_scheduled_kept_pinned_and_last_steps_are_saved():
     training = Training(checkpoints={"every_steps": 4, "keep_every": 6}, pinned_steps=[1])
 
     assert training.saved == [1, 4, 6, 8, 10]
+    assert Training(behind=True, keep=7).saved == [7, 10]
 
 
 @pytest.mark.parametrize(("pause", "peer_until", "first_save"), [(0, 0, 2), (60, 0, 6), (0, 7, 7)])
@@ -67,7 +69,9 @@ def test_by_default_a_save_waits_for_its_cost_on_every_rank(
     recovery = mock.Mock(stop_requested=False, uploads_are_behind=bool)
     options, work = TrainingOptions(micro_batch_size=1), SimpleNamespace(recovery=recovery)
     metrics = SimpleNamespace(totals={"last_save_seconds": pause})
-    schedule = SaveSchedule(None, SimpleNamespace(options=options, work=work), peers, metrics)
+    schedule = SaveSchedule(
+        None, SimpleNamespace(options=options, work=work, step_to_keep=lambda _: 0), peers, metrics
+    )
 
     control = TrainerControl()
     while not control.should_save:
