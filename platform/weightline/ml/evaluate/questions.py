@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -30,6 +31,10 @@ from weightline.ml.evaluate.scorers import SCORERS, final_numbers
 from weightline.ml.evaluate.tasks import TaskFiles, TaskParams
 
 _LIMIT_SEED = 1337
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NUM!|NULL!|NAME\?)")
+_LEDGER_NEGATIVE = re.compile(r"\([$€£]?[\d.,]+\)|[\d.,]+-")
+_DECIMAL_COMMA = re.compile(r"-?([\d.]+,(\d{1,2}|\d{4,})|0,\d+)")
+_THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class Question(NamedTuple):
@@ -84,6 +89,8 @@ def read_questions(
             f"{name_of(files[0][1])}: no answer calls a tool. "
             f"Add some that do, or change evaluate.tasks.{name}.score."
         )
+    if task.score == "number":
+        _require_clear_numbers(questions)
     count = min(task.limit or len(questions), len(questions))
     kept = random.Random(_LIMIT_SEED).sample(range(len(questions)), count)
     return [questions[number] for number in sorted(kept)]
@@ -165,6 +172,17 @@ def _reply_of(message: Message, tools: list[Any] | None) -> Reply:
     return reply._replace(calls=calls or reply.calls)
 
 
+def _require_clear_numbers(questions: Sequence[Question]) -> None:
+    """Among decimal commas, 12.000 and 1,250 would not mean what they do in English."""
+    written = {each.expected.text: each.place for each in questions if each.expected}
+    comma = next(filter(_DECIMAL_COMMA.fullmatch, written), None)
+    if comma and (unclear := next(filter(_THOUSANDS_OR_DECIMALS.fullmatch, written), None)):
+        raise InputError(
+            f"{written[unclear]}: {unclear} is ambiguous, since {written[comma]} has the decimal "
+            f"comma of {comma}. Write the answers with decimal points, and no grouping."
+        )
+
+
 def _require_fit(expected: Reply | None, task: TaskParams) -> None:
     if expected is None or task.score not in SCORERS:
         return
@@ -174,6 +192,10 @@ def _require_fit(expected: Reply | None, task: TaskParams) -> None:
     elif not expected.text:
         only = "tool calls, which need score: tool_call" if expected.calls else "reasoning"
         raise Unusable(f"the answer has only {only}")
+    elif _SPREADSHEET_ERROR.fullmatch(expected.text):
+        raise Unusable(f"the answer is a spreadsheet's error, {expected.text}")
+    elif task.score == "number" and _LEDGER_NEGATIVE.fullmatch(expected.text):
+        raise Unusable(f"the answer {expected.text!r} may be negative, but has no leading minus")
     elif task.score == "number" and (count := len(set(final_numbers(expected.text)))) != 1:
         fault = "several numbers, and no last line such as `#### 42`" if count else "no number"
         raise Unusable(f"the answer {expected.text[:60]!r} has {fault}")

@@ -24,6 +24,7 @@ _NUMBER = re.compile(
     r"(?P<digits>\d{1,60}(?:[.,]\d{1,60}){0,20}|(?<![\w.])\.\d{1,60})"
     r"(?:[eE](?P<power>[-+]?\d{1,3})(?!\d)|/(?P<below>[1-9]\d{0,60}))?"
 )
+_PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0e", "--.")
 _GROUPING = re.compile(r"(?<=\d)(?:[\u00a0\u202f\u2009'\u2019]|\\,|\\!)(?=\d{3}(?!\d))")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _FINAL_MARKS = (
@@ -74,7 +75,7 @@ SCORERS: dict[str, Callable[[Reply, Reply], float]] = {
 
 def final_numbers(text: str) -> list[Fraction]:
     """The one that the text marks as its answer, or else all that it has."""
-    text = _GROUPING.sub("", text.replace("{,}", ",").replace("\\$", "$").replace("\u2212", "-"))
+    text = _GROUPING.sub("", text.replace("{,}", ",").replace("\\$", "$").translate(_PLAIN_SIGNS))
     text = _LATEX_FRACTION.sub(r"\1/\2", text)
     for mark in _FINAL_MARKS:
         *before, after = mark.split(text)

@@ -101,6 +101,14 @@ def test_rows_of_every_shape_give_the_same_question(workshop):
     assert len({some[0].id for some in read}) == 1
 
 
+def test_a_point_among_decimal_commas_is_not_guessed_at(workshop):
+    rows = [{"question": "?", "answer": each} for each in ("3.142", "1,5")]
+
+    assert questions_in(workshop, rows[0], score="number")
+    with pytest.raises(InputError, match=r"rows.jsonl:1: 3.142 is ambiguous"):
+        questions_in(workshop, *rows, score="number")
+
+
 def test_a_conversation_is_cut_before_its_last_answer_or_call(workshop):
     row = {"messages": [ASK, CALL, {"role": "tool", "content": "Ada"}, SAY]}
 
@@ -118,6 +126,8 @@ def test_a_conversation_is_cut_before_its_last_answer_or_call(workshop):
         ({}, {"text": "Who?"}, "has no shape that an answer task knows"),
         ({}, {"messages": [ASK, CALL]}, "only tool calls, which need score: tool_call"),
         ({"score": "number"}, {"question": "?", "answer": "3 or 4"}, "has several numbers"),
+        ({"score": "number"}, {"question": "?", "answer": "(5)"}, "may be negative"),
+        ({"score": "number"}, {"question": "?", "answer": "#DIV/0!"}, "a spreadsheet's error"),
         ({"score": "tool_call"}, {"messages": [ASK, SAY]}, "no answer calls a tool"),
         ({"score": "exakt"}, {}, "t.score is not a known scorer. Did you mean exact?"),
         ({"score": "judge"}, {}, "t.judge is missing"),
