@@ -5,7 +5,8 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig
 
 from support.rigs import Rig
 from support.stages import TINY_LLAMA, Workshop
@@ -129,7 +130,7 @@ class TestInLlamaCpp:
         ("other", "message"),
         [
             ({"seed": 1}, "its logits are off by"),
-            ({"add_prefix_space": True}, "it cuts text into"),
+            ({"add_prefix_space": True}, "it has the tokens"),
             ({"chat_template": "{{ messages[0].content }}"}, "it lacks the export's chat template"),
         ],
     )
@@ -142,15 +143,36 @@ class TestInLlamaCpp:
         with pytest.raises(StageFailed, match=message):
             shop.build(recipe, "gguf")
 
-    def test_a_token_at_which_the_server_does_not_stop_is_named(self, made, monkeypatch):
+    def test_another_prompt_and_a_token_that_does_not_stop_are_named(self, made, monkeypatch):
         monkeypatch.setenv("LLAMA_API_KEY", "of-the-users-own-server")
         tokenizer = AutoTokenizer.from_pretrained(SMOL)
+        tokenizer.chat_template += "<think>"
         ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<issue_closed>"])
 
         with LlamaCpp.find("It").serving(made[1].fetch("model-q8_0.gguf"), threads=1) as ask:
-            (warning,) = checks.serving_differences(ask, tokenizer, ends)
+            rendering, stopping = checks.serving_differences(ask, tokenizer, ends)
 
-        assert "does not stop at <issue_closed>" in warning
+        assert "renders a conversation otherwise" in rendering and "think" in rendering
+        assert "does not stop at <issue_closed>" in stopping
+
+    def test_gpt2_converts_with_its_masks_and_odd_vocabulary(
+        self, real_llama_cpp, shop, monkeypatch
+    ):
+        monkeypatch.setattr(STAGE, "preflight", lambda _: None)
+        folder, tokenizer = shop.root / "given", AutoTokenizer.from_pretrained(SMOL)
+        tokenizer.save_pretrained(folder)
+        torch.manual_seed(0)
+        sizes = {"n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 62, "n_ctx": 62}
+        config = GPT2Config(vocab_size=len(tokenizer) + 1, bos_token_id=1, eos_token_id=2, **sizes)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        mask = {"transformer.h.0.attn.bias": torch.ones(1, 1, 62, 62).tril()}
+        save_file(load_file(folder / "model.safetensors") | mask, shop.root / "masked")
+        (shop.root / "masked").replace(folder / "model.safetensors")
+
+        gguf = shop.build(shop.recipe(model={"from": "given"}, export={"gguf": "f32"}), "gguf")
+
+        assert gguf.manifest.metrics["f32.kl_divergence"] < 1e-5
+        assert mask.keys() < load_file(gguf.upstream("hf_export").fetch("model.safetensors")).keys()
 
     def test_an_unknown_family_is_refused_before_training(self, real_llama_cpp, shop):
         model = {"architecture": "opt", "depth": 1}

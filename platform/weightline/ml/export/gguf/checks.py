@@ -57,7 +57,7 @@ def require_same_tokens(expected: Sequence[int], found: Sequence[int], tokenizer
             right, wrong = (
                 tokenizer.convert_ids_to_tokens(list(ids[at : at + 3])) for ids in (expected, found)
             )
-            raise WrongConversion(f"it cuts text into {wrong} where the tokenizer gives {right}")
+            raise WrongConversion(f"it has the tokens {wrong} where transformers has {right}")
 
 
 def check_template(ask: Ask, tokenizer: Any) -> None:

@@ -1,5 +1,6 @@
 """Makes an export's GGUF files, and measures each."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from weightline.base.errors import StageFailed
@@ -16,7 +18,7 @@ from weightline.ml.export.gguf import checks
 from weightline.ml.export.gguf.llama_cpp import CONTEXT, LlamaCpp, ToolFailed
 from weightline.ml.export.gguf.sample import TEXT
 from weightline.ml.models.context_length import context_of
-from weightline.ml.models.files import link_into
+from weightline.ml.models.files import WEIGHTS_INDEX, link_into
 from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.stored_tensor import Scratch
 from weightline.recipe.gguf import FLOATS
@@ -25,7 +27,7 @@ from weightline.store.manifest import Metrics
 # The most `logit_error` of a right file. llama.cpp rounds activations as it does the weights.
 _UNROUNDED_LIMITS = {"f32": 0.01, "f16": 0.02, "bf16": 0.08}
 _FINE_LIMIT, _COARSE_LIMIT = 0.25, 1.0
-_SPECIAL_TOKENS_AROUND = 2
+_MASKS = (".attn.bias", ".attn.masked_bias")
 
 
 def make_files(kinds: Sequence[str], trust_remote_code: bool, work: BuildContext) -> Metrics:
@@ -33,10 +35,11 @@ def make_files(kinds: Sequence[str], trust_remote_code: bool, work: BuildContext
     export, folder = work.inputs["hf_export"], work.scratch / "model"
     # The converter would copy the recipe's name from the card, and recipes may share the files.
     link_into(folder, export.folder(), export.files.keys() - {CARD_FILE})
+    _drop_stored_masks(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     disk = Scratch(work.scratch, work.report.advance)
     model = load_on_disk(folder, disk, dtype="float32", trust_remote_code=trust_remote_code)
-    text = _text_that_fits(tokenizer, context_of(model.config)["max_length"] or CONTEXT)
+    text = _text_that_fits(tokenizer, model.config)
     tokens = tokenizer.encode(text)
     with torch.no_grad():
         expected: np.ndarray = model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
@@ -90,6 +93,25 @@ def file_name(kind: str) -> str:
     return f"model-{kind}.gguf"
 
 
+def _drop_stored_masks(folder: Path) -> None:
+    """GPT-2's published files hold causal masks, which no model reads and the converter refuses."""
+
+    def without_masks(by_name: dict[str, Any]) -> dict[str, Any]:
+        return {name: each for name, each in by_name.items() if not name.endswith(_MASKS)}
+
+    for path in list(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+        if any(name.endswith(_MASKS) for name in names):
+            tensors = without_masks(load_file(path))
+            path.unlink()  # It is a link to the export's file.
+            save_file(tensors, path, metadata={"format": "pt"})
+    if (path := folder / WEIGHTS_INDEX).exists():
+        index = json.loads(path.read_bytes())
+        path.unlink()
+        path.write_text(json.dumps(index | {"weight_map": without_masks(index["weight_map"])}))
+
+
 def _stored_type(folder: Path) -> str:
     """The narrowest that loses nothing of the export's matrices."""
     found = set()
@@ -100,10 +122,13 @@ def _stored_type(folder: Path) -> str:
     return found.pop() if found in ({"bf16"}, {"f16"}) else "f32"
 
 
-def _text_that_fits(tokenizer: Any, context: int) -> str:
-    room = min(context, CONTEXT) - _SPECIAL_TOKENS_AROUND
-    spans = tokenizer(TEXT, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-    return TEXT[: spans[room][0]] if len(spans) > room else TEXT
+def _text_that_fits(tokenizer: Any, config: Any) -> str:
+    room = min(context_of(config)["max_length"] or CONTEXT, CONTEXT)
+    # `llama-results` runs out of room unless its tokens or its logits fill blocks of 16 bytes.
+    multiple = 4 if config.get_text_config().vocab_size % 4 else 1
+    beginnings = (TEXT[:end] for end in range(len(TEXT), 0, -1))
+    counts = ((text, len(tokenizer.encode(text))) for text in beginnings)
+    return next(text for text, count in counts if count <= room and count % multiple == 0)
 
 
 def _end_tokens(model: Any) -> list[int]:
