@@ -6,6 +6,7 @@ Each method imports what it needs, so that importing the API loads no library.
 import contextlib
 import dataclasses
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -114,7 +115,10 @@ class Project:
         scopes = cancellation_scopes_of(recipe, runs)
         check_runs(runs, CancellationWatch.from_now(project.store, scopes))
         is_sweep = runs[0].name != recipe
-        ending = run_sweep(recipe, runs, as_json=False) if is_sweep else runs[0].execute()
+        with warnings.catch_warnings():
+            # Dagster can't tidy its own, unused event loop while a notebook's is running.
+            warnings.filterwarnings("ignore", ".*shutdown_asyncgens", RuntimeWarning)
+            ending = run_sweep(recipe, runs, as_json=False) if is_sweep else runs[0].execute()
         if ending.error:
             raise ending.error
         return [BuiltStage(**each) for each in ending.stages]

@@ -230,6 +230,9 @@ def test_the_models_of_the_first_release_are_found(tmp_path):
     assert [(each["version"], each["has_alias"]) for each in base["releases"]] == [(1, True)]
     assert base["scores"]["bits_per_byte"] == pytest.approx(5.1358, abs=1e-4)
     assert history(lab, "unfinished") == []
+    for file, recipes in {"data/a.txt": ["unfinished"], "questions.csv": []}.items():
+        found = lab.ask("lineage", "--file", lab.root / file)["unfinished"]
+        assert [each["recipe"] for each in found] == recipes
     assert learners(lab, lab.root / "questions.csv") == [("tuned", "data", True)]
     assert ("tuned", "parent", True) in learners(lab, lab.root / "data/a.txt")
     assert (

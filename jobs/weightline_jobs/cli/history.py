@@ -57,7 +57,12 @@ def print_learners(project: Project, path: str, as_json: bool) -> None:
             {"project": each.made.project, "recipe": each.made.recipe, "key": each.key}
             for each in others
         ]
-        return print_json({"file": source.name, "models": models, "other_exports": exports})
+        unfinished = [
+            {"recipe": each.slot.recipe, "partition": each.slot.partition, "key": each.key}
+            for each in learnt.unfinished
+        ]
+        found = {"models": models, "unfinished": unfinished, "other_exports": exports}
+        return print_json({"file": source.name, **found})
     print_table(
         [
             _heading(each.model),
@@ -67,7 +72,10 @@ def print_learners(project: Project, path: str, as_json: bool) -> None:
         ]
         for each in learnt.learners
     )
-    if not learnt.learners:
+    for order in learnt.unfinished:
+        name = label(order.slot.recipe, order.slot.partition)
+        print(f"{order.key[:12]}  {name}  the checkpoints of an unfinished training")
+    if not (learnt.learners or learnt.unfinished):
         held_out = " It was held out, for validation." * learnt.is_held_out
         say(f"No model of this project learnt from {printable(source.name)}.{held_out}")
     if others:

@@ -13,9 +13,11 @@ from weightline.base.hashing import file_sha256
 from weightline.engine.model_history import all_models
 from weightline.engine.model_summary import Model
 from weightline.engine.project import Project
+from weightline.job.task import last_attempt
 from weightline.ml.data.sources.local import shown_path
 from weightline.ml.data.sources.remote import without_secrets
-from weightline.store.history import History
+from weightline.stages import training_stage
+from weightline.store.history import History, Order
 from weightline.store.manifest import Input, Manifest, StoredFile
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store
@@ -152,6 +154,8 @@ class Learnt:
     learners: list[Learner]
     other_exports: list[Manifest]
     """Those that learnt from it, and are in no history of this project."""
+    unfinished: list[Order]
+    """Trainings that are no model yet, and whose checkpoints have learnt from it."""
     is_held_out: bool
     """Whether any corpus has it as a validation file."""
 
@@ -186,7 +190,20 @@ def learnt_from(project: Project, path: str) -> Learnt:
 
     own = {key for model in models for key in model.keys.values()}
     others = [m for m in ways["tokenizer"].values() if m.role == "hf_export" and m.key not in own]
-    return Learnt(source, list(learners()), others, len(trained) < len(holding))
+    unfinished = list(_unfinished(project.store, ways["tokenizer"]))
+    return Learnt(source, list(learners()), others, unfinished, len(trained) < len(holding))
+
+
+def _unfinished(store: Store, taught: dict[str, Manifest]) -> Iterator[Order]:
+    history, stage = History(store), training_stage().name
+    saved = set(store.storage.children("checkpoints"))
+    digests = {each.digest for each in taught.values() if each.role in _FOLLOWED_BY_DIGEST}
+    for order in (each for name in history.recipes() for each in history.orders(name)):
+        if order.key in saved and store.manifest(stage, order.key) is None:
+            attempt = last_attempt(store, order.key)
+            inputs = attempt.task.inputs.values() if attempt else ()
+            if any(each.key in taught or each.digest in digests for each in inputs):
+                yield order
 
 
 def _teaches(consumer: Manifest, name: str, wanted: Input) -> bool:
