@@ -31,7 +31,7 @@ def saved_weights(task: Task, checkpoint: Checkpoint) -> Manifest:
     sha256 = hashlib.sha256(content).hexdigest()
     file = StoredFile(path=_FILE, size=len(content), sha256=sha256, stored_at=f"{folder}/{_FILE}")
     totals = checkpoint.metrics
-    metrics = {name: totals[name] for name in ("train_loss", "validation_loss") if name in totals}
+    metrics = {name: totals[name] for name in totals if name in ("train_loss", "validation_loss")}
     if "tokens" in totals:
         metrics["tokens"] = int(totals["tokens"])
     return Manifest(
