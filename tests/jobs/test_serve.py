@@ -63,7 +63,7 @@ def test_vllm_gets_the_export_on_loopback_and_ends_with_the_command(lab, tmp_pat
     (path := tmp_path / "path").mkdir()
     (path / "vllm").symlink_to(STAND_INS / "vllm")
     lab.env = {"PYTHONPATH": str(path), "STAND_IN": str(tmp_path)}
-    process = lab.start("serve", "tiny", "--server", "vllm", "--port", 0, "--json")
+    process = lab.start("serve", "tiny@20", "--server", "vllm", "--port", 0, "--json")
     served, (started,) = announced(process), diary(tmp_path)
 
     assert served["url"] == "http://127.0.0.1:{1}/v1".format(*started["address"])

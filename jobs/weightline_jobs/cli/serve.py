@@ -1,12 +1,13 @@
 """`weightline serve`."""
 
 import contextlib
+import enum
 import errno
 import importlib.util
 import signal
 import socket
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -18,7 +19,10 @@ from weightline_jobs.cli import options
 from weightline_jobs.cli.lookup import Found, export_folder, find, trusts_its_code
 from weightline_jobs.cli.output import print_json, say
 
-ServerName = Literal["transformers", "vllm"]
+
+class ServerName(enum.StrEnum):
+    TRANSFORMERS = "transformers"
+    VLLM = "vllm"
 
 
 def serve(
@@ -59,7 +63,7 @@ def serve(
             signal.signal(ending, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt), export_folder(project, found) as files:
             say(f"Loading {name} into {server}.")
-            if server == "vllm":
+            if server is ServerName.VLLM:
                 from weightline.ml.serving import vllm_server
 
                 listener.close()
@@ -76,9 +80,9 @@ def serve(
 
 def _chosen(server: ServerName | None) -> ServerName:
     has_vllm = importlib.util.find_spec("vllm") is not None
-    if server == "vllm" and not has_vllm:
+    if server is ServerName.VLLM and not has_vllm:
         raise InputError("--server is vllm, which is not installed. Run `pip install vllm`.")
-    return server or ("vllm" if has_vllm and visible_gpus({}) else "transformers")
+    return server or (ServerName.VLLM if has_vllm and visible_gpus({}) else ServerName.TRANSFORMERS)
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -262,7 +262,7 @@ def _verdicts_of(inventory: Inventory, keys: set[str], going: set[str]) -> Calla
     """A judge's reasons quote the answers. Those of an unfinished evaluation could be any."""
     works = (work for key, work in inventory.works.items() if key in keys)
     is_any = any(work.stage == "evaluation" and not work.manifest for work in works)
-    reasons = set()
+    reasons = set[str | None]()
     for path in going.intersection(inventory.paths(r"artifacts/.*/answers/[^/]+\.jsonl")):
         lines = (inventory.store.storage.read(path) or b"").splitlines()
         with contextlib.suppress(ValueError):  # A damaged file must not stand in the way.

@@ -93,14 +93,14 @@ class Inventory:
         store = self.store
         published = read_all(store, self.paths(r"artifacts/[^/]+/[^/]+/manifest\.json"), Manifest)
         manifests = {each.key: each for each in published.values()}
-        saved = collections.defaultdict(list)
+        saved: dict[str, list[StoredFile]] = collections.defaultdict(list)
         markers = self.paths(r"checkpoints/[^/]+/\d+/[^/]+\.json")
         for checkpoint in read_all(store, markers, Checkpoint).values():
             saved[checkpoint.key] += checkpoint.files
 
         def read(key: str) -> Work | None:
             last, manifest = last_attempt(store, key), manifests.get(key)
-            if (known := manifest or (last and last.task)) is None:
+            if (known := manifest or (last.task if last else None)) is None:
                 return None
             outcome = manifest or (last and last.result())
             attached = (

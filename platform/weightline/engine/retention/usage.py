@@ -3,7 +3,7 @@
 import collections
 from typing import NamedTuple
 
-from weightline.engine.retention.inventory import Inventory
+from weightline.engine.retention.inventory import Inventory, Work
 from weightline.store.store import PROJECTS, Store
 
 
@@ -26,7 +26,7 @@ _NOBODY = Owner(None, None)
 def usage(store: Store) -> list[Share]:
     """What several recipes have is counted for the one that made it, while that still has it."""
     inventory = Inventory(store)
-    owners, first_users = _owners(inventory), {}
+    owners, first_users = _owners(inventory), dict[str | None, Work]()
     for work in reversed(inventory.works.values()):
         first_users |= {file.stored_at: work for file in work.files}
     sizes: collections.Counter[tuple[Owner, str]] = collections.Counter()
@@ -50,8 +50,8 @@ def usage(store: Store) -> list[Share]:
     merged: collections.Counter[tuple[str | None, str | None, str]] = collections.Counter()
     for (owner, kind), size in sizes.items():
         is_inherited = owner.recipe and len(store.places(f"recipes/{owner.recipe}")) > 1
-        project = owner.project or (store.owner.name if is_inherited else None)
-        merged[project, owner.recipe, kind] += size
+        holder = owner.project or (store.owner.name if is_inherited else None)
+        merged[holder, owner.recipe, kind] += size
     return [Share(*what, size) for what, size in merged.most_common()]
 
 
