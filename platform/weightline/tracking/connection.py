@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,6 +30,8 @@ _SETTINGS = {
     # A pooled connection would go on writing to a database file that was deleted.
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
+# Alembic keeps the connection that it migrates in a global, which two threads would share.
+_MIGRATING = threading.Lock()
 
 
 def is_sqlite(uri: str) -> bool:
@@ -67,9 +70,10 @@ def connect(uri: str, home: Path) -> Any:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     if is_sqlite(uri):
         database = database_of(uri)
-        if not database.exists():
-            _create_database(database, home)
-        elif database.is_relative_to(home):
+        with _MIGRATING:
+            if not database.exists():
+                _create_database(database, home)
+        if database.is_relative_to(home):
             move_artifact_root(database, artifact_root(home))
         uri = _sqlite_uri(database)
     return MlflowClient(uri, registry_uri=uri)

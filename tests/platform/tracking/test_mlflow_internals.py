@@ -1,6 +1,7 @@
 """What is done past MLflow's client agrees with that client. Reopening a run is in test_tracker."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -48,3 +49,12 @@ def test_every_path_follows_a_moved_database(original, tmp_path):
         client.get_model_version_download_uri("tiny", "1"),
     ]
     assert [path for path in paths if not path.startswith(artifact_root(tmp_path))] == []
+
+
+def test_two_threads_can_be_the_first_to_connect(tmp_path):
+    def experiments(_):
+        client = connect(f"sqlite:///{tmp_path}/mlflow.db", tmp_path)
+        return [each.name for each in client.search_experiments()]
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(experiments, range(2))) == [["Default"]] * 2
