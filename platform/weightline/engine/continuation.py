@@ -123,7 +123,7 @@ def _from(
         if limit < shared:
             return _anew(f"a recipe starts from its step {limit + 1}, which was not kept")
         why = schedule.why_it_shares_little or "none of their checkpoints remains to go on from"
-        return _anew(f"it shares {shared:,} steps with the earlier training, but {why}")
+        return _anew(f"it matches the earlier training up to step {shared:,}, but {why}")
     saved, chosen = usable[-1], Strategy(recipe)
     strategy = strategy or (saved.strategy if chosen.is_auto else chosen.name)
     if not can_resume(saved, strategy, layout.world_size, params):
