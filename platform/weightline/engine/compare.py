@@ -218,7 +218,7 @@ def _at_step(
 
 def _scored(ancestry: Ancestry) -> Ancestry:
     """Without its report and release, whose parameters are no settings of the model."""
-    stages = {s: m for s, m in ancestry.stages.items() if s not in ("report", "release")}
+    stages = {s: m for s, m in ancestry.stages.items() if m.role not in ("report", "release")}
     return Ancestry(stages, ancestry.parent)
 
 
