@@ -78,6 +78,8 @@ class Source:
     """What it holds now. None if it is gone or remote."""
     known_names: set[str]
     """Those of all the project's sources, for a hint."""
+    guessed: dict[str, set[str]]
+    """Those of its contents that it has only by what may be a former name, by that name."""
 
     def files_in(self, manifest: Manifest) -> list[StoredFile]:
         return [file for file in manifest.files if content_of(file) in self.contents]
@@ -105,9 +107,11 @@ def source_at(project: Project, path: str, manifests: list[Manifest]) -> Source:
         for each, held in contents_of.items()
         if "://" not in each and not os.path.lexists(project.root / each)
     }
+    certain, guessed = set(contents), {}
     while earlier := [n for n, held in gone.items() if max(held, key=held.__getitem__) in contents]:
-        contents.update(*(gone.pop(each) for each in earlier))
-    return Source(name, contents, present, set(contents_of))
+        guessed |= {each: gone.pop(each).keys() - certain for each in earlier}
+        contents.update(*guessed.values())
+    return Source(name, contents, present, set(contents_of), guessed)
 
 
 def _hash(file: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from datetime import datetime
 from typing import Any, Self
 
@@ -101,6 +101,17 @@ class History:
         paths = [entry.path for entry in self._store.storage.walk(self._store.own("names"))]
         whole = [path for path in paths if path.endswith(".json")]
         return list(filter(None, in_parallel(lambda p: self._store.read(p, OtherNames), whole)))
+
+    def forget_names(self, contents: Container[str | None]) -> None:
+        """Those of the files with these SHA-256s."""
+        store = self._store
+        for path in (entry.path for entry in store.storage.walk(store.own("names"))):
+            if names := path.endswith(".json") and store.read(path, OtherNames):
+                kept = {name: each for name, each in names.sha256.items() if each not in contents}
+                if not kept:
+                    store.storage.delete(path)
+                elif kept != names.sha256:
+                    store.write(path, names.model_copy(update={"sha256": kept}))
 
     def append(self, entry: Entry) -> None:
         """Record an entry, unless it is the current one already."""

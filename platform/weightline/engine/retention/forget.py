@@ -22,6 +22,7 @@ from weightline.runtime.lease import cleaning, is_leased
 from weightline.runtime.pruning import delete_checked, records_below
 from weightline.stages.releasing.publisher import end_rollback
 from weightline.stages.releasing.record import ledger_folder, ledger_path
+from weightline.store.history import History
 from weightline.store.storage import in_parallel
 from weightline.store.store import Use, use_path
 from weightline.tracking.connection import without_credentials
@@ -81,6 +82,7 @@ def forget(project: Project, shown: ForgetPlan, unowned: bool, aliases: list[str
         for _ in _delete_from_store(project, plan):
             if lease.lost:
                 raise StoreError("forget was held up until its lease ran out. Run it again.")
+        History(store).forget_names({file.sha256 for file in plan.files})
         delete_checked(store, journal_path(project, plan.subject))
     return plan
 

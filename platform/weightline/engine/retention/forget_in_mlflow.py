@@ -60,7 +60,7 @@ class MlflowCopies:
             stage = inventory.works[key].stage
             if stage == training_stage().name:
                 yield from ((each.identity, None) for each in trainings(store, key))
-            elif stage == "evaluation":
+            elif inventory.works[key].is_evaluation:
                 yield key, None  # That of a model which was only evaluated.
                 for source in inventory.needed_by([key], other_models=False) - self._keys:
                     work = inventory.works.get(source)

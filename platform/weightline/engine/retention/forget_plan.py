@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -15,7 +16,7 @@ from weightline.engine.project import Project
 from weightline.engine.retention.inventory import Inventory, Mention, Work
 from weightline.recipe.sweep import SEPARATOR
 from weightline.runtime.pruning import read_all
-from weightline.stages import training_stage
+from weightline.stages import CHECKPOINT_SCORES, training_stage
 from weightline.stages.releasing.record import Ledger, Release, read_ledger, released_recipes
 from weightline.store.manifest import Record, StoredFile
 from weightline.store.shared import Memo, shared_path
@@ -96,7 +97,7 @@ def plan_forgetting(project: Project, subject: Subject, unowned: bool) -> Forget
     begun = store.read(journal_path(project, subject), Forgetting)
     files, shared_with = list(begun.files) if begun else [], dict[str, str]()
     if subject.kind == "file":
-        seeds, contents = _of_file(project, inventory, subject.name, ours)
+        seeds, contents, doubtful = _of_file(project, inventory, subject.name, ours)
         files += contents
     elif subject.kind == "key":
         seeds = _of_key(inventory, subject.name, missing_ok=bool(begun))
@@ -124,6 +125,7 @@ def plan_forgetting(project: Project, subject: Subject, unowned: bool) -> Forget
     sources = {file.sha256: file.source for file in files if file.source}
     if subject.kind == "file":
         sources = {file.sha256: subject.name for file in contents}
+        left += doubtful
     for sha256, source in sources.items():
         if (user := users.get(sha256)) and user.key not in held:
             holder = kept_for.get(user.key) or f"{user.made.recipe}/{user.stage} {user.key}"
@@ -167,13 +169,25 @@ def _content(file: StoredFile) -> tuple[str | None, ...]:
 
 def _of_file(
     project: Project, inventory: Inventory, name: str, ours: set[str]
-) -> tuple[set[str], list[StoredFile]]:
-    """What `lineage --file` finds, and the tasks that only had it attached, as evaluations do."""
+) -> tuple[set[str], list[StoredFile], list[Left]]:
+    """What `lineage --file` finds, and the tasks that only had it attached, as evaluations do.
+
+    A former name's other contents stay: a rename can't be told from a copy of a deleted file.
+    """
     works = inventory.works.values()
     manifests = [work.manifest for work in works if work.manifest]
     source = source_at(project, name if "://" in name else str(project.root / name), manifests)
     own_files = (file for work in works if work.key in ours for file in work.files)
-    contents = source.contents | {content_of(f) for f in own_files if f.source == source.name}
+    contents = source.contents.difference(*source.guessed.values())
+    contents |= {content_of(file) for file in own_files if file.source == source.name}
+    doubtful = [
+        Left(
+            f"the earlier contents of {other}, which may be its former name",
+            f"`weightline forget --file {shlex.quote(other)}`",
+        )
+        for other, held in source.guessed.items()
+        if held - contents
+    ]
     holding = [
         (work, file)
         for work in works
@@ -188,7 +202,7 @@ def _of_file(
     if source.present:  # A run may have stored it, and died.
         stored_at = shared_path(source.present)
         files.append(StoredFile(path="file", size=0, sha256=source.present, stored_at=stored_at))
-    return {*made_from(manifests, roots), *(work.key for work, _ in holding)}, files
+    return {*made_from(manifests, roots), *(work.key for work, _ in holding)}, files, doubtful
 
 
 def _of_key(inventory: Inventory, prefix: str, missing_ok: bool) -> set[str]:
@@ -261,7 +275,8 @@ def _paths(
 def _verdicts_of(inventory: Inventory, keys: set[str], going: set[str]) -> Callable[[Memo], bool]:
     """A judge's reasons quote the answers. Those of an unfinished evaluation could be any."""
     works = (work for key, work in inventory.works.items() if key in keys)
-    is_any = any(work.stage == "evaluation" and not work.manifest for work in works)
+    judged = (work for work in works if work.is_evaluation or work.stage == CHECKPOINT_SCORES)
+    is_any = any(not work.manifest for work in judged)
     reasons = set[str | None]()
     for path in going.intersection(inventory.paths(r"artifacts/.*/answers/[^/]+\.jsonl")):
         lines = (inventory.store.storage.read(path) or b"").splitlines()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from weightline.job.saved_weights import training_key_of
 from weightline.job.task import last_attempt
 from weightline.runtime.pruning import Claims, read_all
+from weightline.stages import providers
 from weightline.stages.releasing.champion import copy_key
 from weightline.stages.releasing.record import Ledger
 from weightline.store.checkpoints import Checkpoint
@@ -30,6 +31,10 @@ class Work:
     files: list[StoredFile]
     """With those that were attached to its task, and those of its checkpoints."""
     manifest: Manifest | None
+
+    @property
+    def is_evaluation(self) -> bool:
+        return any(self.stage == each.name for each in providers("evaluation"))
 
 
 @dataclass(frozen=True)

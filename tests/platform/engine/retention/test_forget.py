@@ -85,6 +85,35 @@ def test_a_file_takes_its_earlier_contents_and_all_made_from_them(member, tmp_pa
     assert is_sound(member)
 
 
+def test_a_deleted_file_that_last_held_the_same_keeps_its_earlier_models(member, tmp_path):
+    january = member.run()
+    member.write("data/a.txt", prose() + SECRET)
+    march = member.run()
+    (member.root / "data/a.txt").rename(member.root / "data/ada-lovelace.txt")
+    member.run()
+    assert mentions(tmp_path / "store", "ada-lovelace")
+
+    [left] = member.ask("forget", "data/ada-lovelace.txt", "--yes")["left"]
+
+    assert "forget --file data/a.txt" in left["needed_by"]
+    assert mentions(tmp_path / "store", SECRET, "ada-lovelace", march["weights"].key) == []
+    assert stored(member, january) == set(january) and is_sound(member)
+    member.ask("forget", "--file", "data/a.txt", "--yes")
+    assert stored(member, january) == set()
+
+
+def test_the_verdicts_of_a_checkpoint_whose_scoring_failed_go_too(member):
+    training, store = member.run()["weights"].key, member.project.store
+    SharedFiles(store).remember("v", Memo(files=[], details={"score": 1, "reason": SECRET}))
+    Records(store).attempt("scoring", "failed", "checkpoint_scores")
+    slot = Slot(recipe="tiny", stage="checkpoint_scores")
+    History(store).place(Order(slot=slot, key="scoring", fingerprint=training))
+
+    member.ask("forget", training, "--yes")
+
+    assert SharedFiles(store).recall("v") is None
+
+
 def test_the_key_of_an_export_takes_its_training_and_leaves_its_data(member, tmp_path):
     old = member.run()
     member.recipe(train={"learning_rate": 0.02})
@@ -103,6 +132,8 @@ def test_the_key_of_an_export_takes_its_training_and_leaves_its_data(member, tmp
     Records(store).attempt(
         "scoring", "finished", "checkpoint_scores", attachments={"saved": checkpoint.files}
     )
+    scored = {"stage": "checkpoint_scores", "key": "scoring", "inputs": {}, "files": []}
+    store.publish(old["evaluation"].model_copy(update=scored))
     slot = Slot(recipe="tiny", stage="checkpoint_scores")
     History(store).place(Order(slot=slot, key="scoring", fingerprint=training))
 
