@@ -62,6 +62,12 @@ def made_from(
     return found
 
 
+def takes_any_of(found: dict[str, Manifest]) -> Callable[[Iterable[Input]], bool]:
+    """For a task's inputs, since `made_from` sees only those that have made their artifact."""
+    digests = {each.digest for each in found.values() if each.role in _FOLLOWED_BY_DIGEST}
+    return lambda inputs: any(each.key in found or each.digest in digests for each in inputs)
+
+
 def content_of(file: StoredFile) -> str:
     """A remote file has only a version, which means nothing apart from its place."""
     return file.sha256 or f"{file.source} {file.version}"
@@ -201,12 +207,11 @@ def learnt_from(project: Project, path: str) -> Learnt:
 def _unfinished(store: Store, taught: dict[str, Manifest]) -> Iterator[Order]:
     history, stage = History(store), training_stage().name
     saved = set(store.storage.children("checkpoints"))
-    digests = {each.digest for each in taught.values() if each.role in _FOLLOWED_BY_DIGEST}
+    is_taught = takes_any_of(taught)
     for order in (each for name in history.recipes() for each in history.orders(name)):
         if order.key in saved and store.manifest(stage, order.key) is None:
             attempt = last_attempt(store, order.key)
-            inputs = attempt.task.inputs.values() if attempt else ()
-            if any(each.key in taught or each.digest in digests for each in inputs):
+            if attempt and is_taught(attempt.task.inputs.values()):
                 yield order
 
 

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from weightline.base.errors import InputError, suggest
 from weightline.base.hashing import fingerprint
-from weightline.engine.descendants import content_of, made_from, source_at
+from weightline.engine.descendants import content_of, made_from, source_at, takes_any_of
 from weightline.engine.project import Project
 from weightline.engine.retention.inventory import Inventory, Mention, Work
 from weightline.recipe.sweep import SEPARATOR
@@ -202,7 +202,9 @@ def _of_file(
     if source.present:  # A run may have stored it, and died.
         stored_at = shared_path(source.present)
         files.append(StoredFile(path="file", size=0, sha256=source.present, stored_at=stored_at))
-    return {*made_from(manifests, roots), *(work.key for work, _ in holding)}, files, doubtful
+    is_taught = takes_any_of(found := made_from(manifests, roots))
+    begun = (work.key for work in works if not work.manifest and is_taught(work.inputs.values()))
+    return {*found, *begun, *(work.key for work, _ in holding)}, files, doubtful
 
 
 def _of_key(inventory: Inventory, prefix: str, missing_ok: bool) -> set[str]:

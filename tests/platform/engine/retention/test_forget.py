@@ -102,6 +102,16 @@ def test_a_deleted_file_that_last_held_the_same_keeps_its_earlier_models(member,
     assert stored(member, january) == set()
 
 
+def test_a_file_takes_an_unfinished_training_on_an_equal_data_set(member):
+    dataset, records = member.run()["dataset"], Records(member.project.store)
+    equal = dataset.model_copy(update={"key": "equal"})
+    records.save(records.attempt("longer", "failed", inputs=[equal]), 20)
+
+    member.ask("forget", "data/a.txt", "--yes")
+
+    assert records.steps("longer") == []
+
+
 def test_the_verdicts_of_a_checkpoint_whose_scoring_failed_go_too(member):
     training, store = member.run()["weights"].key, member.project.store
     SharedFiles(store).remember("v", Memo(files=[], details={"score": 1, "reason": SECRET}))
