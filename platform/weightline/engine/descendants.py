@@ -113,7 +113,7 @@ def source_at(project: Project, path: str, manifests: list[Manifest]) -> Source:
         for each, held in contents_of.items()
         if "://" not in each and not os.path.lexists(project.root / each)
     }
-    certain, guessed = set(contents), {}
+    certain, guessed = set(contents), dict[str, set[str]]()
     while earlier := [n for n, held in gone.items() if max(held, key=held.__getitem__) in contents]:
         guessed |= {each: gone.pop(each).keys() - certain for each in earlier}
         contents.update(*guessed.values())
