@@ -36,6 +36,8 @@ SETTINGS: tuple[Setting, ...] = ("cpus", "memory", "disk")
 _FIELDS: dict[Setting, str] = {"cpus": "cpus", "memory": "memory_bytes", "disk": "disk_bytes"}
 _NOUNS: dict[Setting, str] = {"cpus": "cores", "memory": "memory", "disk": "scratch disk"}
 
+_IF_ROWS_ARE_FULL = "That is for rows as long as train.max_length; shorter ones need less."
+
 _SECONDS_FOR_A_PLAN = 3
 _GIB = 2**30
 _HEADROOM = 1.25
@@ -246,6 +248,8 @@ def _objections(decision: Decision, needs: Needs, room: Room | None) -> Iterator
             fix = room.fixes.get(setting) or "Use larger nodes, with --cluster."
             if decision.stage.trains and setting == "memory" and not layout.gpus_per_node:
                 fix += " Or lower compute.micro_batch_size."
+                if recipe.objective.reads_rows and not is_certain:
+                    fix = f"{_IF_ROWS_ARE_FULL} If yours are that long, {fix[0].lower()}{fix[1:]}"
             own_key = f"compute.stages.{stage}.{setting}"
             anyway = f" To try it anyway, set {own_key}." * is_certain
             text = f"needs about {format_bytes(need)} of {noun} on each node, but {has}{unless}"

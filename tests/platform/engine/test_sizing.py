@@ -152,6 +152,24 @@ def test_run_refuses_what_this_machine_cannot_hold_but_not_a_written_figure(empt
     assert len(check(memory="1Ti")) == 4
 
 
+@pytest.mark.parametrize("objective", ["sft", "pretrain"])
+def test_a_warning_about_memory_says_that_it_takes_rows_to_be_full(
+    empty_lab, monkeypatch, objective
+):
+    room = Room("this machine", [NodeSize(memory_bytes=8 * GIB)], enforces=())
+    monkeypatch.setattr(LocalCluster, "room", lambda *_: room)
+    empty_lab.write("rows.csv", "question,answer\nWhy?,Because.\n")
+    train = {"objective": objective, "max_length": 2048, "global_batch_size": 8, "max_steps": 10}
+    empty_lab.recipe(base={"data": {"files": "rows.csv"}, "model": {"depth": 12}, "train": train})
+    resolver = Resolver(empty_lab.project, "tiny")
+    *_, weights = make_plan(resolver, build_order(resolver.recipe, "tiny", "weights"))
+
+    [warning] = Sizer(resolver, 5).size(weights).warnings
+
+    assert "of memory on each node" in warning
+    assert ("shorter ones need less" in warning) == (objective == "sft")
+
+
 def test_vertex_gets_a_machine_and_a_disk_that_hold_the_stage(empty_lab):
     pools = {
         stage: yaml.safe_load(job)["jobSpec"]["workerPoolSpecs"][0]
