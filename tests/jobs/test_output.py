@@ -22,3 +22,9 @@ def test_every_command_has_help_and_refuses_an_unknown_option(command):
 
     assert helped.exit_code == 0 and f" {command} [OPTIONS]" in helped.stdout
     assert refused.exit_code == 2 and "--nonsense" in refused.stderr
+
+
+def test_a_summary_gives_each_gguf_file_with_its_size():
+    metrics = {"q8_0.bytes": 145_000_000, "q8_0.kl_divergence": 0.001, "q2_k.bytes": 188_000_000}
+
+    assert summary_of_metrics(metrics) == "q8_0 145 MB, q2_k 188 MB"

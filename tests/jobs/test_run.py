@@ -41,6 +41,7 @@ def test_the_first_run_builds_a_model_that_has_learned(built_lab):
     assert stages["hf_export"]["metrics"]["max_logit_error"] < 1e-5
     assert stages["evaluation"]["metrics"]["validation_loss"] < 0.8 * math.log(300)
     assert "weightline chat tiny" in built_lab.first_progress
+    assert "weightline serve tiny" in built_lab.first_progress
 
 
 def test_the_run_names_its_report_which_has_the_curves_scores_and_sample(built_lab):

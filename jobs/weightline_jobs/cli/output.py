@@ -98,7 +98,12 @@ def summary_of_metrics(metrics: Metrics) -> str:
         "version": "MLflow version {}".format,
     }
     known = [show(metrics[name]) for name, show in formats.items() if name in metrics]
-    return ", ".join([*known, *_task_scores(metrics)])
+    gguf_files = [
+        f"{name.removesuffix('.bytes')} {format_bytes(int(size))}"
+        for name, size in metrics.items()
+        if name.endswith(".bytes")
+    ]
+    return ", ".join([*known, *gguf_files, *_task_scores(metrics)])
 
 
 def _task_scores(metrics: Metrics) -> list[str]:

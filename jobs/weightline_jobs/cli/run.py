@@ -143,7 +143,7 @@ def _say_how_it_went(run: Run, ending: Ending) -> None:
         say(f"\nImprove the model, or loosen the gate at {place}, which trains nothing again.")
         commands += [("chat", name), ("run", name)]
     elif export:
-        commands += [("chat", name), ("get", name, f"{name}-model")]
+        commands += [("chat", name), ("serve", name), ("get", name, f"{name}-model")]
     elif run.until is None and (weights := resolver.provided(name, "weights")):  # It has no export.
         commands += [("get", f"{name}/{weights.stage}", f"{name}-weights")]
     else:
