@@ -27,7 +27,7 @@ from weightline.ml.evaluate.tasks import (
 from weightline.ml.export.source import stored_precision
 from weightline.ml.models.context_length import default_length
 from weightline.ml.models.loading import Loading
-from weightline.ml.objectives import OBJECTIVES, objective_of, row_format_of
+from weightline.ml.objectives import objective_of, question_formats, row_format_of
 from weightline.recipe.keyed_variables import keyed_variables
 from weightline.recipe.recipe import Recipe
 from weightline.stages.corrections import key_of
@@ -288,11 +288,9 @@ def _harness_chat_tasks(recipe: Recipe, model: Manifest, store: Store) -> list[s
 
 
 def _questions(name: str, task: TaskParams, files: TaskFiles) -> list["Question"]:
-    """A pair's chosen answer is the expected one. Rows for kto and grpo are read as for sft."""
     from weightline.ml.evaluate.questions import read_questions
 
-    formats = [rows for each in ("dpo", "sft") if (rows := OBJECTIVES[each].rows)]
-    return read_questions(name, task, files, formats)
+    return read_questions(name, task, files, question_formats())
 
 
 def _content_problems(recipe: Recipe, tasks: Mapping[str, LocalTask]) -> Iterator[str]:

@@ -30,7 +30,7 @@ class Prompts:
         self.is_conversation = template is not None
         self._kwargs = trained.get("chat_template_kwargs") or {}
         params = ExampleParams(
-            objective="sft",
+            objective="",  # Only a reader of rows asks for it.
             max_length=0,
             max_dropped=0,
             chat_template=template,

@@ -44,3 +44,11 @@ def objective_of(dataset: "Manifest") -> "Objective | None":
 
 def row_format_of(dataset: "Manifest") -> "RowFormat | None":
     return objective.rows if (objective := objective_of(dataset)) else None
+
+
+def question_formats() -> list["RowFormat"]:
+    """Those that read the rows of an `answer` task, in the order in which they are tried.
+
+    A pair's chosen answer is the expected one. Rows for kto and grpo are read as for sft.
+    """
+    return [rows for name in ("dpo", "sft") if (rows := OBJECTIVES[name].rows)]
