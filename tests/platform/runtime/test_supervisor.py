@@ -35,7 +35,7 @@ TASK = Task(
     stage="weights",
     version=1,
     key="k",
-    params={"global_batch_size": 8},
+    params={"global_batch_size": 8, "max_steps": 100},
     options={"micro_batch_size": 8, "strategy": "ddp"},
     made=Provenance(recipe="r", cluster="c"),
 )
