@@ -18,6 +18,7 @@ from weightline.job.task import Outcome, Task
 
 _SECONDS_BETWEEN_PROGRESS = 10
 _SECONDS_BETWEEN_OBSERVATIONS = 30
+_NO_RUN = ""
 _LONGEST_OUTPUT = 20_000
 _FIGURES = {"loss": ", loss {:.4f}", "tokens_per_second": ", {:,.0f} tokens/s"}
 
@@ -37,6 +38,11 @@ class RunLog(Observer):
         self._figures: dict[str, float] = {}
         # A trial is no asset, and must leave no trace on one.
         self._asset = dg.AssetKey(list(ref)) if context.has_assets_def else None
+        if self._asset:
+            # On SQLite, the first event of no run makes a database, with Alembic. That is not safe
+            # once a tracker's thread may be making MLflow's: they would share one connection.
+            with self._only_showing():
+                context.instance.get_records_for_run(_NO_RUN, limit=1)
 
     def note(self, text: str) -> None:
         with self._only_showing():

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import dagster as dg
 import pytest
+from alembic.runtime.environment import EnvironmentContext
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -29,7 +30,7 @@ def as_read(*events):
     return list(read_events(lines))
 
 
-def run_log(terminal, root):
+def run_log(terminal, root, instance=None):
     """With the lines that Dagster is given, and its observations."""
     lines, observed = [], []
     context = SimpleNamespace(
@@ -37,7 +38,10 @@ def run_log(terminal, root):
         has_assets_def=True,
         assets_def=SimpleNamespace(partitions_def=None),
         log=SimpleNamespace(info=lines.append, warning=lines.append),
-        instance=SimpleNamespace(report_runless_asset_event=observed.append),
+        instance=instance
+        or SimpleNamespace(
+            report_runless_asset_event=observed.append, get_records_for_run=lambda *_, **__: None
+        ),
     )
     return RunLog(context, terminal, Project(root), REF), lines, observed
 
@@ -57,6 +61,21 @@ def test_a_loss_without_a_speed_is_shown(tmp_path):
         "live/step": dg.MetadataValue.int(1),
         "live/loss": dg.MetadataValue.float(2.5),
     }
+
+
+def test_progress_leaves_alembic_to_the_thread_that_makes_mlflows_database(tmp_path, monkeypatch):
+    with dg.instance_for_test() as instance:
+        log, lines, _ = run_log(Observer(), tmp_path, instance)
+        monkeypatch.delattr(EnvironmentContext, "__enter__")
+
+        for event in as_read(
+            ("metrics", {"step": 1, "values": {"loss": 2.5}}),
+            ("progress", {"done": 1, "total": 4, "unit": "steps"}),
+        ):
+            log.tell(event)
+
+        assert lines == ["1 of 4 steps, loss 2.5000"]
+        assert len(instance.fetch_observations(dg.AssetKey(list(REF)), limit=2).records) == 1
 
 
 @given(values=VALUES, done=ODD, total=ODD)
