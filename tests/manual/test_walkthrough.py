@@ -23,7 +23,20 @@ LEFT_OUT = {
     "backfill news --from 2026-01-01 --to 2026-03-01": "three more processes; see test_backfill.py",
     "plan distill": "it asks the hub for the model and the data",
     "get first /tmp/first": "it is typed in a pod; test_deployment.py follows that page",
+    "serve demo --port 8000": "it serves until it is stopped; see test_serve.py",
+    "serve demo --alias champion": "the same",
+    "run small": "it needs the hub and llama.cpp; see test_gguf.py",
+    "get small/gguf files": "the same",
+    "get base@500 early": "it takes a training of 1,000 steps; see test_more_steps.py",
+    "chat base@500": "the same",
+    "compare base@500 base@1000 base": "the same",
+    "compare base@500 base": "the same",
+    "lineage --file data/faq.csv": "one more training; see test_history.py",
+    "forget data/tickets.csv --dry-run": "one more training; see test_forget.py",
+    "forget data/tickets.csv": "the same",
+    "forget demo --yes": "later pages use the demo; see test_forget.py",
 }
+SHOWN_KEY = "6f1c"
 TRL_CONFIG = "model_name_or_path: a/model\ndataset_name: a/chats\nper_device_train_batch_size: 2\n"
 ACCELERATE_CONFIG = (
     "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}\nnum_processes: 8\n"
@@ -63,6 +76,7 @@ def write_what_the_manual_names(lab):
     demo = {"extends": "demo"}
     for name in ("base", "tuned", "short", "shakespeare", "math", "NAME"):
         lab.recipe(name, demo)
+    lab.recipe("support", demo, release={})
     lab.recipe("rates", demo, sweep={"train.learning_rate": [5e-3]})
     partitions = {"every": "month", "start": "2026-01-01"}
     lab.recipe("monthly", demo, data={"files": "months/{partition}"}, partitions=partitions)
@@ -104,6 +118,8 @@ def test_the_quick_start_and_the_manual_run_as_written(terminal, capsys):
     lab = Lab(Path.cwd())
     write_what_the_manual_names(lab)
     terminal(["weightline", "run", "shakespeare"])
+    terminal(["weightline", "run", "support"])
+    key = terminal(["weightline", "history", "support"]).stdout.split()[0]
     for compared in ("tuned", "short", "rates__lr_0p005", "monthly --partition 2026-02-01"):
         terminal(["weightline", "run", *compared.split(), "--until", "evaluation"])
 
@@ -113,7 +129,8 @@ def test_the_quick_start_and_the_manual_run_as_written(terminal, capsys):
             if is_local or "--dry-run" in words:
                 clusters = clusters_of(page) or clusters_of("docs/kubernetes.md")
                 lab.settings(clusters={} if is_local else clusters)
-                said[shlex.join(words)] = terminal(words)
+                typed = [key if word == SHOWN_KEY else word for word in words]
+                said[shlex.join(words)] = terminal(typed)
     assert len(said) >= 30
     assert "bits_per_byte" in said["weightline compare base tuned"].stdout
     assert "<html" in (lab.root / "out/report.html").read_text()
