@@ -110,7 +110,7 @@ def chosen_by_flag(
         )
     if key is not None:
         return resolve_key(project, key, [recipe] if recipe else [], overrides.partition)
-    return resolve_alias(project, str(recipe), str(alias), lambda text: say(f"warning: {text}"))
+    return resolve_alias(project, str(recipe), str(alias), Messages().warn)
 
 
 @contextlib.contextmanager

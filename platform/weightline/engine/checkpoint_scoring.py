@@ -29,7 +29,6 @@ from weightline.store.history import Order
 from weightline.store.manifest import Metrics
 from weightline.store.shared import SharedFiles
 
-_SECONDS_TO_DESCRIBE_NODES = 20
 _SCORES_IN_A_NOTE = 3
 
 
@@ -231,7 +230,7 @@ class _Scorer:
         """Under the evaluation's name, whose keys the messages then point to."""
         ref = StageRef(self._training.recipe.name, EVALUATION.name)
         decision = _Scoring(self._resolver, ref, "", beside_training=beside_training)
-        size = Sizer(self._resolver, _SECONDS_TO_DESCRIBE_NODES).size(decision)
+        size = Sizer(self._resolver).size(decision)
         raise_together(size.refusals)
         return size
 

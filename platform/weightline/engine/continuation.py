@@ -18,7 +18,13 @@ from weightline.job.task import Task, attempts, last_attempt
 from weightline.ml.models.probe import PROBE_FILE
 from weightline.ml.train.schedule import Schedule, without_length
 from weightline.ml.train.settings import repays_compiling
-from weightline.ml.train.strategies.choice import Strategy, can_resume, layout_in_words
+from weightline.ml.train.strategies.choice import (
+    Strategy,
+    can_resume,
+    is_last,
+    is_on_nvme,
+    layout_in_words,
+)
 from weightline.recipe.compute import is_fsdp
 from weightline.runtime.pruning import Claims, checkpoints_to_keep, complete_checkpoints
 from weightline.stages.reporting.training import Curves
@@ -119,7 +125,7 @@ def _from(
     unsaved = [step for step, _ in pins if step not in complete]  # These must be trained again.
     limit = min([shared, *(step - 1 for step in unsaved)])
     earlier = [each for step, each in complete.items() if step <= limit]
-    if not (usable := [each for each in earlier if each.for_more_steps or not _is_last(each)]):
+    if not (usable := [each for each in earlier if each.for_more_steps or not is_last(each)]):
         if limit < shared:
             return _anew(f"a recipe starts from its step {limit + 1}, which was not kept")
         why = schedule.why_it_shares_little or "none of their checkpoints remains to go on from"
@@ -164,16 +170,12 @@ def _but_for_length(params: Mapping[str, Any], digests: Mapping[str, str]) -> ob
     }, digests
 
 
-def _is_last(saved: Checkpoint) -> bool:
-    return any(file.path == PROBE_FILE for file in saved.files)
-
-
 def _is_needed_to_go_on(path: str, saved: Checkpoint) -> bool:
     """Not the probe, which marks a training's end, nor a whole model that the shards hold too."""
     if is_fsdp(saved.strategy):
         return ".safetensors" not in path
-    is_on_nvme = any("/offloaded_tensors/" in file.path for file in saved.files)
-    is_spare = saved.strategy != "ddp" and not is_on_nvme and fnmatch(path, "model*.safetensors*")
+    is_model = fnmatch(path, "model*.safetensors*")
+    is_spare = is_model and saved.strategy != "ddp" and not is_on_nvme(saved)
     return path != PROBE_FILE and not is_spare
 
 

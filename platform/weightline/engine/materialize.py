@@ -36,7 +36,6 @@ from weightline.store.store import use_manifest
 
 _SECONDS_BETWEEN_WARNINGS = 300
 _RETRIES_WHILE_OUTDATED = 19
-_SECONDS_TO_DESCRIBE_NODES = 20
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Materializer:
         to_build = [each for each in plan if each.status == "build"]
         for decision in to_build:
             self.preflight(decision)
-        sizer = Sizer(self.resolver, _SECONDS_TO_DESCRIBE_NODES, plan)
+        sizer = Sizer(self.resolver, plan=plan)
         sizes = [sizer.size(decision) for decision in to_build if decision.placement]
         raise_together(text for size in sizes for text in size.refusals)
         self._warn_once(text for size in sizes for text in size.warnings)
@@ -210,7 +209,7 @@ class Materializer:
         if decision.placement is None:
             return self._build_here(task, observer), True
 
-        sizer = Sizer(resolver, _SECONDS_TO_DESCRIBE_NODES)
+        sizer = Sizer(resolver)
         size = sizer.size(decision)  # Again, now that its inputs are built.
         raise_together(size.refusals)
         self._warn_once(size.warnings)

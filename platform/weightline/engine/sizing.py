@@ -38,7 +38,7 @@ _NOUNS: dict[Setting, str] = {"cpus": "cores", "memory": "memory", "disk": "scra
 
 _IF_ROWS_ARE_FULL = "That is for rows as long as train.max_length; shorter ones need less."
 
-_SECONDS_FOR_A_PLAN = 3
+_SECONDS_FOR_A_PLAN, _SECONDS_FOR_A_RUN = 3, 20
 _GIB = 2**30
 _HEADROOM = 1.25
 # An estimate of a training's memory is taken to be wrong by a factor of two at most.
@@ -89,7 +89,7 @@ class Sizer:
     def __init__(
         self,
         resolver: Resolver,
-        patience: float,
+        patience: float = _SECONDS_FOR_A_RUN,
         plan: Sequence[Decision] = (),
         measurements: Measurements | None = None,
     ) -> None:

@@ -102,8 +102,7 @@ def server_needs(model: ModelSize | None, gpus: int) -> Needs:
 
 def largest_part(dimensions: Dimensions) -> int:
     """The embedding or one layer, in float32."""
-    ends = dimensions.head * (1 if dimensions.tied else 2)
-    return 4 * max(dimensions.head, (dimensions.parameters - ends) // dimensions.layers)
+    return 4 * max(dimensions.head, int(dimensions.layer_parameters))
 
 
 def _loading(work: Workload) -> float:

@@ -283,7 +283,7 @@ def _buffers(work: Workload) -> float:
     dimensions, size = work.dimensions, work.compute_bytes
     if work.strategy == "ddp":  # Its buckets are a second copy of the gradients.
         return (work.processes > 1) * work.trained * work.trained_bytes
-    layer = _layer_parameters(work)
+    layer = work.dimensions.layer_parameters
     if work.is_fsdp:  # The head and its gradient, which stay to the end, and the next layer.
         return ((1 + work.trains_head) * dimensions.head + layer) * size
     if work.zero_stage == 3:
@@ -295,15 +295,9 @@ def _gathered_in_a_layer(work: Workload) -> float:
     """Under FSDP: its weights and gradients, and the last layer's, which are reduced in 32 bits."""
     if not work.is_fsdp:
         return 0
-    layer, size = _layer_parameters(work), work.compute_bytes
+    layer, size = work.dimensions.layer_parameters, work.compute_bytes
     trained = work.trained / work.dimensions.layers if work.lora else layer
     return layer * size + trained * (_ARRIVED_AT_THE_PEAK * size + 4)
-
-
-def _layer_parameters(work: Workload) -> float:
-    dimensions = work.dimensions
-    ends = dimensions.head * (1 if dimensions.tied else 2)
-    return (dimensions.parameters - ends) / dimensions.layers
 
 
 def _table_with_rows(work: Workload) -> float:

@@ -9,9 +9,9 @@ import torch
 from weightline.job.events import Reporter
 from weightline.ml.evaluate.core import has_usual_attention
 from weightline.ml.evaluate.loss import TOKENS_AT_ONCE, batches
-from weightline.ml.evaluate.samples import GREEDY, stop_ids_of
+from weightline.ml.evaluate.samples import GREEDY
 from weightline.ml.models.context_length import context_of
-from weightline.ml.models.loading import quietly
+from weightline.ml.models.loading import quietly, stop_ids_of
 
 # In float32, a batch moves logits by less than this. In 16 bits most answers have such a tie.
 _NEAR_TIE = 1e-3

@@ -17,17 +17,12 @@ from weightline.ml.data.chat.renderer import render_as_served
 from weightline.ml.data.tokenizer.encoder import Encoder
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.files import CHAT_FILE
-from weightline.ml.models.loading import quietly
+from weightline.ml.models.loading import quietly, stop_ids_of
 
 _OPENING_TOKENS = 12
 _ROWS_ANSWERED = 3
 
 GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
-
-
-def stop_ids_of(model: Any) -> list[int]:
-    stop = model.generation_config.eos_token_id
-    return stop if isinstance(stop, list) else [] if stop is None else [stop]
 
 
 def generate(

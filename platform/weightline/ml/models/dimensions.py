@@ -100,6 +100,11 @@ class Dimensions(Record):
         in_layers = sum(each.parameters * self.share_of_tokens(each) for each in self.linears)
         return in_layers + self.expert_parameters * self.active_share + self.head
 
+    @property
+    def layer_parameters(self) -> float:
+        """Of the average layer."""
+        return (self.parameters - self.head * (1 if self.tied else 2)) / self.layers
+
     def share_of_tokens(self, linear: Linear) -> float:
         """That pass through it."""
         if in_tower(linear.path):

@@ -190,3 +190,8 @@ def quietly() -> Iterator[None]:
 def is_stock(model: Any) -> bool:
     """Whether its code is transformers' own. Remote code may borrow a known architecture's name."""
     return type(model).__module__.startswith("transformers.")
+
+
+def stop_ids_of(model: Any) -> list[int]:
+    stop = model.generation_config.eos_token_id
+    return stop if isinstance(stop, list) else [] if stop is None else [stop]

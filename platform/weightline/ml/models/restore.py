@@ -15,10 +15,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from weightline.ml.models.files import WEIGHTS, WEIGHTS_INDEX, link_into, needed_files
+from weightline.ml.models.files import WEIGHTS, link_into, needed_files
 from weightline.ml.models.loading import WrongWeights
 from weightline.ml.models.parts import bare_name, in_tower
 from weightline.ml.models.tensor_file import in_pieces, write_file
+from weightline.ml.models.writing import write_index
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _HEADS = ("lm_head.weight", "embed_out.weight", "output.weight")
@@ -144,8 +145,7 @@ def _write(plan: dict[str, _Planned], folder: Path, advance: Callable[[], None])
     if shards != [WEIGHTS]:
         places = {name: each.shard for name, each in plan.items()}
         size = sum(each.nbytes for each in like.values())
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        write_index(places, size, folder)
     return math.sqrt(rounded / changed) if changed else 0.0
 
 

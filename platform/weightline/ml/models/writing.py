@@ -112,8 +112,13 @@ def write_tensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> 
         (folder / f"{number}.partial").rename(folder / file)
         places |= dict.fromkeys(names, file)
     if count > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        write_index(places, total_bytes, folder)
+
+
+def write_index(places: dict[str, str], total_bytes: int, folder: Path) -> None:
+    """`places` gives each tensor's file."""
+    index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
+    (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def write_config(model: Any, dtype: torch.dtype, folder: Path) -> None:

@@ -17,11 +17,11 @@ from weightline.base.errors import StageFailed
 from weightline.job.build_context import BuildContext
 from weightline.ml.models.files import MODEL_SHARDS, link_code
 from weightline.ml.models.loading import some_of
-from weightline.ml.models.probe import PROBE_FILE
 from weightline.ml.models.shards import Shards, copy_own_shards, is_shard
 from weightline.ml.models.writing import tensors_to_save, write_config, write_model
 from weightline.ml.train.rank_agreement import new_cpu_group
 from weightline.ml.train.setup import Setup
+from weightline.ml.train.strategies.choice import is_last
 from weightline.ml.train.trainer_internals import take_over_state_files
 from weightline.store.checkpoints import Checkpoint
 
@@ -187,7 +187,7 @@ def fetch_own_shards(saved: Checkpoint, folder: Path, ranks: range, work: BuildC
         assert work.recovery
         work.recovery.fetch(saved, folder, lambda file: file.path in wanted)
 
-    if PROBE_FILE in paths:  # Of the last checkpoint, only the artifact's rank reads anything.
+    if is_last(saved):  # Of the last checkpoint, only the artifact's rank reads anything.
         at_top = {path for path in paths if "/" not in path}
         fetch(at_top - {_WHOLE_MODEL, _WHOLE_OPTIMIZER} if 0 in ranks else set())
     elif _WHOLE_MODEL in paths:

@@ -19,6 +19,7 @@ from weightline.ml.export.gguf.llama_cpp import CONTEXT, LlamaCpp, ToolFailed
 from weightline.ml.export.gguf.sample import TEXT
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.files import WEIGHTS_INDEX, link_into
+from weightline.ml.models.loading import stop_ids_of
 from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.stored_tensor import Scratch
 from weightline.recipe.gguf import FLOATS
@@ -74,7 +75,7 @@ def make_files(kinds: Sequence[str], trust_remote_code: bool, work: BuildContext
                     quality = measured(file, _FINE_LIMIT if is_fine else _COARSE_LIMIT)
                 with tools.serving(file, threads) as ask:
                     checks.check_template(ask, tokenizer)
-                    warnings += checks.serving_differences(ask, tokenizer, _end_tokens(model))
+                    warnings += checks.serving_differences(ask, tokenizer, stop_ids_of(model))
                 figures = {"bytes": file.stat().st_size, **quality._asdict()}
                 metrics |= {f"{kind}.{name}": value for name, value in figures.items()}
     except (checks.WrongConversion, ToolFailed) as error:
@@ -129,8 +130,3 @@ def _text_that_fits(tokenizer: Any, config: Any) -> str:
     beginnings = (TEXT[:end] for end in range(len(TEXT), 0, -1))
     counts = ((text, len(tokenizer.encode(text))) for text in beginnings)
     return next(text for text, count in counts if count <= room and count % multiple == 0)
-
-
-def _end_tokens(model: Any) -> list[int]:
-    ends = model.generation_config.eos_token_id
-    return [ends] if isinstance(ends, int) else list(ends or [])

@@ -37,7 +37,7 @@ def use_liger_by_default(models: list[Any], arguments: Any, setup: Setup) -> Non
     if not (is_open and _can_try(model)):
         return
     patches = patches_for(model, arguments.liger_kernel_config or {})
-    if fault := try_kernels(model, patches, arguments.device, _narrow_type(arguments)):
+    if fault := try_kernels(model, patches, arguments.device, compute_dtype_of(vars(arguments))):
         if work.rank_info.local_rank == 0:
             work.report.warn(f"Training without Liger's kernels, which {fault}.")
         return
@@ -52,7 +52,7 @@ def check_requested_liger(model: Any, arguments: Any) -> None:
         return
     given = arguments.liger_kernel_config = _sparing_wrappers(model, arguments.liger_kernel_config)
     patches = patches_for(model, given)
-    if fault := try_kernels(model, patches, arguments.device, _narrow_type(arguments)):
+    if fault := try_kernels(model, patches, arguments.device, compute_dtype_of(vars(arguments))):
         raise InputError(f"Liger's kernels {fault}. Remove train.use_liger_kernel.")
     _drop_hub_kernels(model)
 
@@ -64,10 +64,6 @@ def _drop_hub_kernels(model: Any) -> None:
 
 def _can_try(model: Any) -> bool:
     return is_stock(model) and model.config.model_type in LIGER and is_liger_kernel_available()
-
-
-def _narrow_type(arguments: Any) -> torch.dtype | None:
-    return compute_dtype_of({"bf16": arguments.bf16, "fp16": arguments.fp16})
 
 
 def has_liger(model: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from weightline.base.errors import InputError, raise_together
 from weightline.job.task import Layout, Task
+from weightline.ml.models.probe import PROBE_FILE
 from weightline.ml.train.settings import AutoBounds, micro_batch_size
 from weightline.ml.train.strategies.deepspeed_file import AUTO, BATCH_KEYS, DeepSpeedFile
 from weightline.ml.train.workload import recomputes
@@ -182,7 +183,16 @@ def _can_be_cut(saved: Checkpoint, params: Mapping[str, Any]) -> bool:
         return True
     optimizer = params["arguments"].get("optim") or ""
     is_quantized = bool(_QUANTIZED_OPTIMIZER.search(optimizer))
-    return not (is_quantized or any("/offloaded_tensors/" in file.path for file in saved.files))
+    return not (is_quantized or is_on_nvme(saved))
+
+
+def is_on_nvme(saved: Checkpoint) -> bool:
+    return any("/offloaded_tensors/" in file.path for file in saved.files)
+
+
+def is_last(saved: Checkpoint) -> bool:
+    """Only the one that ends a training has a probe."""
+    return any(file.path == PROBE_FILE for file in saved.files)
 
 
 def layout_in_words(strategy: str, workers: int) -> str:

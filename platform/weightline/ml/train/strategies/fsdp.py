@@ -72,7 +72,7 @@ def shard_for_training(trainer: Any, mesh: DeviceMesh, on_progress: Callable[[],
     model, given = trainer.model, trainer.args
     # Sharding widens what is trained, and the finished model is rounded back.
     trainer.loaded_dtypes = {name: each.dtype for name, each in model.state_dict().items()}
-    shard(model, mesh, compute_dtype_of({"bf16": given.bf16, "fp16": given.fp16}), on_progress)
+    shard(model, mesh, compute_dtype_of(vars(given)), on_progress)
     settle_fsdp_dtypes(model)
     _keep_parameters_of_optimizer(trainer)
     # Each token gathers the layers, so a rank whose completions have ended must go on with them.

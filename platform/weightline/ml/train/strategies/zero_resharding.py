@@ -16,7 +16,6 @@ import torch.distributed as dist
 
 from weightline.base.errors import StageFailed
 from weightline.job.build_context import BuildContext
-from weightline.ml.models.probe import PROBE_FILE
 from weightline.ml.models.sharded_files import (
     MODEL_STATE,
     SHARD,
@@ -31,6 +30,7 @@ from weightline.ml.models.zero_shards import (
     pieces_of_cut_parameters,
 )
 from weightline.ml.train.deepspeed_internals import parameter_shapes, wrap_checkpoint_load
+from weightline.ml.train.strategies.choice import is_last
 from weightline.store.checkpoints import Checkpoint
 
 _NUMBERS_AT_ONCE = 2**24
@@ -42,7 +42,7 @@ _WEIGHTS = "weights"
 def fetch_zero_shards(saved: Checkpoint, folder: Path, ranks: range, work: BuildContext) -> None:
     """Download what a node with these ranks reads."""
     assert work.recovery
-    if any(file.path == PROBE_FILE for file in saved.files):  # Of the last, only the model is read.
+    if is_last(saved):  # Of the last, only the model is read.
         work.recovery.fetch(saved, folder, lambda file: 0 in ranks and "/" not in file.path)
         return
     read = saved_ranks_read_by(ranks, work.rank_info.world_size, saved.world_size)
