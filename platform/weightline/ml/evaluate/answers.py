@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from weightline.base.errors import InputError
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.chat.example import Unusable
+from weightline.ml.data.own_function import OwnFunction
 from weightline.ml.evaluate.generation import generate_all
 from weightline.ml.evaluate.judge import Judge, Verdict
 from weightline.ml.evaluate.metrics import mean_of
@@ -20,7 +21,6 @@ from weightline.ml.evaluate.samples import text_after
 from weightline.ml.evaluate.scorers import SCORERS
 from weightline.ml.evaluate.subject import Subject
 from weightline.ml.evaluate.tasks import TaskParams, answers_path, scorer_role
-from weightline.ml.rewards.load import OwnFunction
 from weightline.store.manifest import Metrics
 
 

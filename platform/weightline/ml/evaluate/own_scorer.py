@@ -9,13 +9,13 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from weightline.base.errors import InputError, StageFailed, suggest
-from weightline.ml.rewards.spec import OwnCode
+from weightline.ml.data.own_code import OwnCode
 from weightline.recipe.recipe import Recipe
 
 if TYPE_CHECKING:
+    from weightline.ml.data.own_function import OwnFunction
     from weightline.ml.evaluate.questions import Question
     from weightline.ml.evaluate.replies import Reply
-    from weightline.ml.rewards.load import OwnFunction
 
 ARGUMENTS = frozenset(
     {"answer", "expected", "question", "messages", "reasoning", "tool_calls", "expected_calls"}

@@ -28,6 +28,7 @@ from weightline.ml.data.chat.example import (
 )
 from weightline.ml.data.chat.row_format import Encoded, RowFormat, StoredRow
 from weightline.ml.data.chat.settings import Purpose, asks_for_conversations
+from weightline.ml.data.own_code import OwnCode
 from weightline.ml.data.readers.formats import plain_name
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.files import CHAT_FILE
@@ -35,7 +36,6 @@ from weightline.ml.objectives.base import Additions, Objective, Plots, Result, w
 from weightline.ml.rewards.load import load_rewards
 from weightline.ml.rewards.signal import require_judgeable_rows, require_reachable_punishment
 from weightline.ml.rewards.spec import (
-    OwnCode,
     needed_columns,
     recipe_columns,
     reward_problems,

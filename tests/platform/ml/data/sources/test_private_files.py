@@ -9,10 +9,10 @@ from support.stages import TINY_LLAMA, Workshop
 from weightline.base.errors import InputError
 from weightline.engine.left_out import left_out_notes
 from weightline.job.stage import PlanContext
+from weightline.ml.data.own_code import OwnCode
 from weightline.ml.data.sources.local import sweep
 from weightline.ml.data.sources.remote import list_bucket
 from weightline.ml.evaluate.tasks import tasks_of
-from weightline.ml.rewards.spec import OwnCode
 from weightline.stages import stage_named
 from weightline.stages.external.files import pin_folder
 from weightline.store.shared import LocalFiles
