@@ -227,4 +227,5 @@ def _through_weights(consumer: Manifest, name: str, wanted: Input) -> bool:
 
 
 def _within_a_model(consumer: Manifest, name: str, wanted: Input) -> bool:
-    return name != "parent" and _through_weights(consumer, name, wanted)
+    is_further_model = consumer.role == "weights" and wanted.role == "hf_export"
+    return name != "parent" and not is_further_model and _through_weights(consumer, name, wanted)

@@ -159,6 +159,7 @@ class Project:
             recipe = recipe.model_copy(update={"release": None})
         if (parent := recipe.model.parent) and parent.step is not None:
             _check_step(recipe, parent.step, parents["model.from"])
+        raise_together(_further_step_problems(recipe))
         self._recipes[name, overrides] = recipe
         return recipe
 
@@ -190,6 +191,13 @@ def _check_step(child: Recipe, step: int, parent: Recipe) -> None:
     else:
         return
     raise child.error("model.from", f"names step {step}, but {problem}")
+
+
+def _further_step_problems(recipe: Recipe) -> Iterator[str]:
+    for each in recipe.further_models.values():
+        if each.link and each.link.step is not None:
+            fix = f"Name a recipe that has only `model: {{from: {each.source}}}`."
+            yield recipe.problem(each.key, f"names a step, but takes a finished model. {fix}")
 
 
 def _stage_compute_problems(recipe: Recipe) -> Iterator[str]:

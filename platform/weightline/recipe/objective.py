@@ -3,12 +3,30 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from weightline.recipe.model import RecipeReference, recipe_reference
+
 DEFAULT_OBJECTIVE = "pretrain"
 
 
 class LearningRates(NamedTuple):
     whole_model: float
     lora: float
+
+
+class FurtherModel(NamedTuple):
+    """A frozen model that a training reads beside its own."""
+
+    key: str
+    """The dotted key that names it. No two may have the same."""
+    source: str
+    """`recipe:NAME`. Anything else needs a stage that fetches it, named as its input is."""
+    revision: str | None = None
+    is_sharded: bool = True
+    """Whether it is sharded where the trained weights are. If not, each process holds it whole."""
+
+    @property
+    def link(self) -> RecipeReference | None:
+        return recipe_reference(self.source)
 
 
 class ObjectiveSpec:
@@ -34,6 +52,10 @@ class ObjectiveSpec:
     """Whether the model writes the answers that it is trained on."""
     held_out_metrics: ClassVar[tuple[str, ...]] = ()
     """What the evaluation measures on its held-out rows, besides their loss."""
+
+    def further_models(self, train: Any) -> Mapping[str, FurtherModel]:
+        """Given the `train` section: by the name of the input under which a job gets each."""
+        return {}
 
     def completion_length(self, arguments: Mapping[str, Any]) -> int:
         """The positions that must stay free after a row, given the trainer's arguments."""

@@ -16,7 +16,7 @@ from weightline.recipe.data import Data, Tokenizer
 from weightline.recipe.document import Document
 from weightline.recipe.evaluate import Evaluate
 from weightline.recipe.model import Model, recipe_reference
-from weightline.recipe.objective import ObjectiveSpec
+from weightline.recipe.objective import FurtherModel, ObjectiveSpec
 from weightline.recipe.partitions import Partitions
 from weightline.recipe.release import Release
 from weightline.recipe.schedule import Schedule
@@ -67,6 +67,8 @@ class Origin:
     sweep: str | None = None
     cluster: str | None = None
     partition_files: Mapping[str, str] = field(default_factory=dict)
+    written_as: Mapping[str, str] = field(default_factory=dict)
+    """For messages: the keys that the user wrote, by those that now hold their values."""
 
 
 class Recipe(Section):
@@ -201,9 +203,15 @@ class Recipe(Section):
         return self._origin.partition_files
 
     @property
+    def further_models(self) -> Mapping[str, FurtherModel]:
+        """Those that its training reads beside its own, by the names of their inputs."""
+        return {} if self.train.command else self.objective.further_models(self.train)
+
+    @property
     def parents(self) -> dict[str, str]:
-        """The recipes that it starts from, by the key that names each."""
+        """The recipes that it starts or learns from, by the key that names each."""
         sources = {"model.from": self.model.source, "tokenizer.from": self.tokenizer.source}
+        sources |= {each.key: each.source for each in self.further_models.values()}
         return {key: link.name for key, text in sources.items() if (link := recipe_reference(text))}
 
     @property
@@ -254,6 +262,14 @@ class Recipe(Section):
         recipe._origin = replace(self._origin, name=self.point_of or self.name, sweep=None)  # noqa: SLF001
         return recipe
 
+    def starting_from(self, other: FurtherModel) -> Self:
+        """As if `model.from` named that model, so that it is found and checked in the same way."""
+        shared = self.model.model_dump(include={"dtype", "trust_remote_code", "copy_files"})
+        model = Model.model_construct(source=other.source, revision=other.revision, **shared)
+        recipe = self.model_copy(update={"model": model, "tokenizer": Tokenizer()})
+        recipe._origin = replace(self._origin, written_as={"model.from": other.key})  # noqa: SLF001
+        return recipe
+
     def place(self, key: str) -> str:
         """The file and line of a dotted key, such as `data.mixture.0.files`."""
         path = tuple(int(part) if part.isdigit() else part for part in key.split("."))
@@ -265,6 +281,7 @@ class Recipe(Section):
 
     def problem(self, key: str, text: str) -> str:
         """A message about a key. `text` goes on from the key's name, and ends with the fix."""
+        key = self._origin.written_as.get(key, key)
         return f"{self.place(key)}: {key} {text}"
 
     def error(self, key: str, text: str) -> InputError:

@@ -39,6 +39,7 @@ from weightline.recipe.train import MUON
 from weightline.stages.corrections import key_of, with_keyed_options
 from weightline.stages.external.request import command_folder, command_settings
 from weightline.stages.external.weights import CommandWeights, keyed_by_commands
+from weightline.stages.further_models import further_inputs
 from weightline.store.manifest import Manifest, Metrics
 from weightline.store.store import Store
 
@@ -57,7 +58,7 @@ class Weights(Stage[TrainingParams]):
         return recipe.trains
 
     def consumes(self, recipe: Recipe) -> Wanted:
-        return roles("dataset", "init_checkpoint", "tokenizer")
+        return {**roles("dataset", "init_checkpoint", "tokenizer"), **further_inputs(recipe)}
 
     def training_values(self, recipe: Recipe) -> dict[str, Any]:
         values: dict[str, Any] = {"train": training_settings(recipe)}
@@ -188,6 +189,7 @@ class Weights(Stage[TrainingParams]):
             place=recipe.place("train"),
             eval_steps=recipe.train.eval_steps,
             checkpoints=recipe.checkpoints,
+            further_models=list(recipe.further_models),
         )
         server = task.server and vllm_server(recipe, length)  # Only now is its length known.
         return task.model_copy(

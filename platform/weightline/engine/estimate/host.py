@@ -69,7 +69,7 @@ def scratch_bytes(work: Workload, dataset_bytes: int, store_is_on_disk: bool) ->
     written = _WAITING_SAVES * saved + last
     if store_is_on_disk:  # Its files are read where they lie.
         return written
-    model = work.dimensions.parameters * work.stored_bytes
+    model = (work.dimensions.parameters + _further_parameters(work)) * work.stored_bytes
     # The cache keeps the newest checkpoint. Under hsdp each node resumes from all of it.
     earlier = checkpoint_bytes(work) if work.strategy == "hsdp" else saved
     return written + model + earlier + min(dataset_bytes, DEFAULT_LIMIT)
@@ -83,7 +83,7 @@ def host_bytes(work: Workload) -> float:
         held = ranks * peak_memory(work)
         return launchers + (_HEAP_UNDER_FSDP * (held + _saving(work)) if work.is_fsdp else held)
     offloaded = work.offloads_optimizer * work.trained * (optimizer_bytes(work) + 4 + 2)
-    frozen = _models(work) * work.dimensions.parameters * work.weight_bytes
+    frozen = _all_parameters(work) * work.weight_bytes
     offloaded += work.offloads_weights * frozen
     # Torch rounds pinned buffers, of gradients and of weights, up to a power of two.
     offloaded += work.offloads_optimizer * work.trained * 4 + work.offloads_weights * frozen
@@ -106,10 +106,12 @@ def largest_part(dimensions: Dimensions) -> int:
 
 
 def _loading(work: Workload) -> float:
-    ranks, model = work.processes_per_node, work.dimensions.parameters * work.stored_bytes
+    shapes = [work.dimensions, *(each.dimensions for each in work.further_models.values())]
+    ranks = work.processes_per_node
+    model = max(each.parameters for each in shapes) * work.stored_bytes
     if work.zero_stage is None or work.four_bit:  # Tensors go to the GPU one by one.
-        return ranks * min(model, largest_part(work.dimensions))
-    return model if work.zero_stage == 3 else ranks * _models(work) * model
+        return ranks * min(model, max(map(largest_part, shapes)))
+    return model if work.zero_stage == 3 else ranks * _all_parameters(work) * work.stored_bytes
 
 
 def _saving(work: Workload) -> float:
@@ -124,5 +126,10 @@ def _saving(work: Workload) -> float:
     return max(checkpoint_bytes_on_a_node(work), last)
 
 
-def _models(work: Workload) -> int:
-    return 2 if work.cost.has_reference and not work.lora else 1
+def _all_parameters(work: Workload) -> int:
+    copies = 2 if work.cost.has_reference and not work.lora else 1
+    return copies * work.dimensions.parameters + _further_parameters(work)
+
+
+def _further_parameters(work: Workload) -> int:
+    return sum(each.dimensions.parameters for each in work.further_models.values())

@@ -182,8 +182,23 @@ def _held(work: Workload) -> Parts:
     return {
         "weights": _weights(work),
         "reference": _frozen_model(work) * (work.cost.has_reference and not work.lora),
+        **_further_models(work),
         "optimizer": _optimizer(work),
     }
+
+
+def _further_models(work: Workload) -> Parts:
+    """One that is sharded also gathers its head and a layer, or two while it moves on."""
+    parts = {}
+    for name, each in work.further_models.items():
+        shape = each.dimensions
+        if not each.is_sharded:
+            parts[name] = float(shape.parameters * work.stored_bytes)
+            continue
+        gathered = work.shards_weights * (shape.head + 2 * shape.layer_parameters)
+        held = _share_of_weights(work, shape.parameters * work.weight_bytes)
+        parts[name] = held + gathered * work.compute_bytes
+    return parts
 
 
 def fitting_micro_batch(work: Workload, capacity: float) -> int:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from weightline.base.errors import InputError
@@ -54,9 +55,10 @@ from weightline.ml.train.settings import (
     optimizer_of,
     trainer_settings,
 )
+from weightline.ml.train.setup import shape_of
 from weightline.ml.train.strategies.choice import Strategy
 from weightline.ml.train.token_rows import rows_to_train
-from weightline.ml.train.workload import Workload
+from weightline.ml.train.workload import Frozen, Workload
 from weightline.recipe.gpus import Gpu
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import CostLimit, billed_units
@@ -78,6 +80,7 @@ def workload_of(
     layout: Layout,
     gpu: Gpu,
     trains_token_rows: bool = False,
+    further_models: Mapping[str, Frozen] | None = None,
 ) -> Workload:
     """With the micro-batch that the training will start with, unless the strategy is auto."""
     strategy = Strategy(recipe)
@@ -106,6 +109,7 @@ def workload_of(
         vllm=None if vllm is None else "server" if vllm.nodes else "colocate",
         completion_length=completion_length(recipe),
         kept_for_more_steps=_kept_for_more_steps(strategy),
+        further_models=further_models or {},
     )
     if work.on_gpu and gpu.memory and strategy.leaves_micro_batch_open and not strategy.is_auto:
         return replace(work, micro_batch=fitting_micro_batch(work, gpu.memory))
@@ -127,6 +131,7 @@ class Sizes:
     trains_token_rows: bool = False
     """Known only once the model and the dataset are built."""
     repeated_share: float = 0.0
+    further_models: Mapping[str, Frozen] = field(default_factory=dict)
 
 
 def _sizes_of(resolver: Resolver, name: str) -> Sizes:
@@ -146,11 +151,31 @@ def _sizes_of(resolver: Resolver, name: str) -> Sizes:
     stored = dataset.size if dataset else 0
     sizes = Sizes(parameters, dimensions, budget.steps, budget.tokens, epochs, budget, stored)
     repeated = _metric(resolver, name, "dataset", "train_repeated_tokens")
+    with contextlib.redirect_stdout(sys.stderr):
+        further = _further_models(resolver, recipe)
     return replace(
         sizes,
+        dimensions=None if further is None else dimensions,  # Too low a figure would mislead.
+        further_models=further or {},
         trains_token_rows=_trains_token_rows(resolver, recipe),
         repeated_share=repeated / train_tokens if repeated and train_tokens else 0,
     )
+
+
+def _further_models(resolver: Resolver, recipe: Recipe) -> dict[str, Frozen] | None:
+    """None if the size of one is known only once it is built."""
+    found = {}
+    for name, each in recipe.further_models.items():
+        if each.link:
+            shape = _model(resolver, resolver.recipe(each.link.name))[1]
+        elif fetched := resolver.provided(recipe.name, name):
+            shape = shape_of(fetched, resolver.store)
+        else:
+            shape = model_dimensions(recipe.starting_from(each))
+        if shape is None:
+            return None
+        found[name] = Frozen(shape, each.is_sharded)
+    return found
 
 
 def model_size(resolver: Resolver, name: str) -> ModelSize | None:
@@ -236,9 +261,8 @@ class _Training:
         self._choice: Choice | None = None
         if (dimensions := sizes.dimensions) and (budget := sizes.budget):
             batch = budget.max_length, budget.global_batch_size
-            asked = workload_of(
-                recipe, dimensions, *batch, self.layout, self._gpu, sizes.trains_token_rows
-            )
+            beside = sizes.trains_token_rows, sizes.further_models
+            asked = workload_of(recipe, dimensions, *batch, self.layout, self._gpu, *beside)
             self._asked = replace(asked, repeated_share=sizes.repeated_share)
             self._choice = _choice(self._asked, recipe, self._placement, self._last_attempt)
         self._work = self._choice.work if self._choice else self._asked
@@ -422,9 +446,8 @@ def with_options_that_fit(
     if not (sizes.dimensions and sizes.budget):
         return task
     batch = task.params["max_length"], task.params["global_batch_size"]
-    work = workload_of(
-        recipe, sizes.dimensions, *batch, task.layout, placement.gpu, sizes.trains_token_rows
-    )
+    beside = sizes.trains_token_rows, sizes.further_models
+    work = workload_of(recipe, sizes.dimensions, *batch, task.layout, placement.gpu, *beside)
     options, last = dict(task.options), _to_go_on_from(resolver, recipe, task.key)
     if choice := _choice(work, recipe, placement, last):
         if choice.work.recomputes != work.recomputes:

@@ -1,7 +1,7 @@
 """The arithmetic that a training's tokens take. A multiplication and an addition are two FLOPs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from weightline.ml.train.workload import Workload
@@ -37,6 +37,9 @@ def useful_flops(work: Workload, sequences: Sequences) -> float:
     cost, forward = work.cost, _layers_forward(work, sequences) + _head(work, sequences)
     without_adapter = forward - 2 * _adapter(work) * sequences.tokens
     untrained = cost.reference_passes * without_adapter + cost.further_passes * forward
+    for each in work.further_models.values():
+        alone = replace(work, dimensions=each.dimensions, lora=None)
+        untrained += _layers_forward(alone, sequences) + _head(alone, sequences)
     once_for_all_uses = untrained + _generation(work, sequences, forward, without_adapter)
     return forward + _backward(work, sequences, forward) + once_for_all_uses / cost.uses
 

@@ -277,5 +277,7 @@ class TrainingOptions(Record):
     eval_steps: int | None = None
     checkpoints: CheckpointPolicy = CheckpointPolicy()
     pinned_steps: list[int] = []
+    further_models: list[str] = Field([], exclude_if=lambda names: not names)
+    """The inputs that are frozen models."""
     rewards: dict[str, Any] = {}
     """What the rewards need besides their parameters, such as a sandbox's address."""

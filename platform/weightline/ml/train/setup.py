@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from weightline.job.build_context import BuildContext
@@ -11,8 +12,10 @@ from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.schedule import Schedule
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
-from weightline.ml.train.workload import Cost
+from weightline.ml.train.workload import Cost, Frozen
 from weightline.recipe.compute import is_fsdp
+from weightline.store.manifest import Manifest
+from weightline.store.store import Store
 
 # Enough for a curve. The `evaluation` stage reads all of the held-out rows.
 _VALIDATION_ROWS = 512
@@ -43,6 +46,13 @@ class Setup:
     """For the trainer's config class. Make that before the model, so that ZeRO-3 can shard it."""
     work: BuildContext
 
+    @property
+    def further_models(self) -> dict[str, Frozen]:
+        """Those whose size is on record."""
+        inputs = {name: self.work.inputs[name] for name in self.options.further_models}
+        shapes = {name: shape_of(each.manifest, each.records) for name, each in inputs.items()}
+        return {name: Frozen(shape) for name, shape in shapes.items() if shape}
+
     def step_to_keep(self, trainer: Any) -> int:
         """The one that a longer training would go on from, or 0."""
         step, every = Schedule.of(dict(self.params)).step_to_keep, resumable_every(trainer)
@@ -53,6 +63,9 @@ class Setup:
         folder = self.work.inputs["init_checkpoint"].folder()
         if self.params.load_in_4bit:
             return self.params.loading.load_in_4bit(folder, self.work.rank_info)
+        return self._load(folder)
+
+    def _load(self, folder: Path) -> Any:
         if is_fsdp(self.options.strategy):
             return self.params.loading.load_without_reading(folder)
         if self.options.strategy == "ddp" and self.work.rank_info.uses_gpus:
@@ -61,7 +74,13 @@ class Setup:
 
     def load_reference(self) -> Any:
         """The same. Under FSDP, TRL would make one unit of it, and so gather it whole."""
-        model = self.load_model()
+        return self._sharded(self.load_model())
+
+    def load_further(self, name: str) -> Any:
+        """The frozen language model of an input, held as a reference is."""
+        return self._sharded(self._load(self.work.inputs[name].folder()).requires_grad_(False))
+
+    def _sharded(self, model: Any) -> Any:
         if is_fsdp(self.options.strategy):
             from weightline.ml.train.strategies.fsdp import compute_dtype_of, shard
 
@@ -148,6 +167,14 @@ class Setup:
 
 def resumable_every(trainer: Any) -> int:
     return int(getattr(trainer, "resumable_every", 1))
+
+
+def shape_of(model: Manifest | None, store: Store) -> Dimensions | None:
+    """An export has that of the model that its training started from."""
+    while model and "shape" not in model.details:
+        start = model.inputs.get("init_checkpoint") or model.inputs.get("weights")
+        model = store.find(start) if start else None
+    return Dimensions(**model.details["shape"]) if model else None
 
 
 def dimensions_of_start(work: BuildContext) -> Dimensions:

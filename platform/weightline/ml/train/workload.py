@@ -41,6 +41,14 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Frozen:
+    """A further model, which reads each sequence once. It is never held in four bits."""
+
+    dimensions: Dimensions
+    is_sharded: bool = True
+
+
+@dataclass(frozen=True)
 class Workload:
     dimensions: Dimensions
     length: int
@@ -70,6 +78,7 @@ class Workload:
     """For each token of the rows, how many more the model reads because a prompt is repeated."""
     kept_for_more_steps: Literal["last", "earlier"] | None = None
     """Which checkpoint a longer training would go on from."""
+    further_models: Mapping[str, Frozen] = field(default_factory=dict)
 
     @property
     def processes(self) -> int:

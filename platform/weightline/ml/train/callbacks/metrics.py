@@ -139,6 +139,7 @@ def _workload(setup: Setup) -> Workload:
         lora=params.lora,
         trains_token_rows=bool(params.token_rows),
         vllm=given.get("vllm_mode") if given.get("use_vllm") else None,
+        further_models=setup.further_models,
     )
 
 
