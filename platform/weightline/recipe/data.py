@@ -1,12 +1,13 @@
 """A recipe's `data` and `tokenizer` sections."""
 
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
     JsonValue,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -54,6 +55,25 @@ class HubDataset(Section):
     """A branch, tag or commit. The commit that it names is what gets pinned."""
 
 
+class Clean(Section):
+    dedup: Literal["exact", "near", False] = False
+    """Keep the first of rows that are the same, or with `near` almost the same (MinHash)."""
+    min_characters: NonNegativeInt = 0
+    """Drop rows with less text than this."""
+    language: Strings = []
+    """Drop rows in other languages than this one, or these. Codes such as `en`."""
+    quality: bool = False
+    """Drop rows that are not running text, such as menus, lists of symbols and repeated lines."""
+    redact: bool = False
+    """Replace e-mail addresses, phone numbers, IP addresses and keys."""
+    decontaminate: bool = False
+    """Drop rows that overlap the recipe's evaluation tasks."""
+
+    def under(self, own: "Clean | None") -> "Clean":
+        """With the keys that a source gives itself in place of these."""
+        return self.model_copy(update=own.model_dump(exclude_unset=True)) if own else self
+
+
 class Source(Section):
     files: Strings = []
     """A path, folder, glob or URL, or a list of them."""
@@ -64,6 +84,14 @@ class Source(Section):
     """What the columns are called, where they don't have the usual names."""
     encoding: str | None = None
     """The encoding of those files that are not UTF-8 and have no byte-order mark."""
+    transform: str | None = Field(None, exclude_if=lambda function: function is None)
+    """A function, as `steps.py:fix`. It takes a row, and returns a row, several or None."""
+    clean: Clean | None = Field(None, exclude_if=lambda clean: clean is None)
+    """Which rows to drop, and what to redact. A source's own keys win over those of `data`."""
+
+    @property
+    def changes_rows(self) -> bool:
+        return bool(self.transform or (self.clean and any(self.clean.model_dump().values())))
 
     @property
     def paths(self) -> list[str]:
@@ -124,17 +152,26 @@ class Data(Source):
             raise KeyProblems({"mixture": "weighs only some sources. Give each a weight, or none."})
         for name in sorted(self.chat_template_kwargs.keys() & _SET_FOR_EACH_ROW):
             raise KeyProblems({"chat_template_kwargs": f"sets {name}, as rows do. Remove it."})
+        for number, source in enumerate(self.sources):
+            if source.indexed and source.changes_rows:
+                key = "transform" if source.transform else "clean"
+                if self.mixture and getattr(self.mixture[number], key):
+                    key = f"mixture.{number}.{key}"
+                problem = "needs text, and indexed holds tokens. Give it only to sources of text."
+                raise KeyProblems({key: problem})
         return self
 
     @property
     def sources(self) -> list[MixturePart]:
-        """The training sources, each with the `columns` and `encoding` that apply to it."""
+        """The training sources, each with the settings of `data` that apply to it."""
         parts = self.mixture or [MixturePart(files=self.files, hub=self.hub, indexed=self.indexed)]
         return [
             part.model_copy(
                 update={
                     "columns": self.columns | part.columns,
                     "encoding": part.encoding or self.encoding,
+                    "transform": part.transform or self.transform,
+                    "clean": self.clean.under(part.clean) if self.clean else part.clean,
                 }
             )
             for part in parts

@@ -1,0 +1,1 @@
+"""Changes, drops and deduplicates the rows of a corpus."""
