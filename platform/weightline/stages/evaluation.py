@@ -1,6 +1,5 @@
 """The `evaluation` stage: how well a model predicts text and solves tasks, and what it writes."""
 
-import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ from weightline.job.build_context import BuildContext
 from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scale, cores_for
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
 from weightline.job.task import Task
+from weightline.ml.data.own_code import named_code
 from weightline.ml.evaluate.metrics import direction_by_name, harness_name
 from weightline.ml.evaluate.own_scorer import ARGUMENTS, require_columns, scorer_code
 from weightline.ml.evaluate.precision import keyed_precision
@@ -88,15 +88,8 @@ class Evaluation(Stage[EvaluationParams]):
             key = f"evaluate.tasks.{name}.files"
             yield from (NamedFiles(key, entry, "data") for entry in task.files)
         for name in _with_own_scorers(recipe):
-            key, paths = (
-                f"evaluate.tasks.{name}.score",
-                [str(recipe.evaluate.tasks[name].score).rpartition(":")[0]],
-            )
-            passed_over: Mapping[str, Any] = {}
-            with contextlib.suppress(InputError):  # `problems` says what is wrong with it.
-                code = scorer_code(recipe, name)
-                paths, passed_over = code.paths, code.left_out
-            yield from (NamedFiles(key, path, left_out=passed_over) for path in paths)
+            scorer = str(recipe.evaluate.tasks[name].score)
+            yield from named_code(recipe, scorer, f"evaluate.tasks.{name}.score")
         if recipe.evaluate.bundle:
             yield NamedFiles("evaluate.bundle", recipe.evaluate.bundle)
         yield from command_folder("evaluate", recipe.evaluate.source)
@@ -113,7 +106,7 @@ class Evaluation(Stage[EvaluationParams]):
                 yield str(error)
 
     def preflight(self, recipe: Recipe) -> None:
-        raise_together(_content_problems(recipe, tasks_of(recipe)))
+        raise_together(content_problems(recipe, tasks_of(recipe)))
 
     def request(
         self, recipe: Recipe, inputs: Mapping[str, Manifest], context: PlanContext
@@ -293,7 +286,7 @@ def _questions(name: str, task: TaskParams, files: TaskFiles) -> list["Question"
     return read_questions(name, task, files, question_formats())
 
 
-def _content_problems(recipe: Recipe, tasks: Mapping[str, LocalTask]) -> Iterator[str]:
+def content_problems(recipe: Recipe, tasks: Mapping[str, LocalTask]) -> Iterator[str]:
     """Reads every row, so that a bad one does not wait for the training to end."""
     from weightline.ml.evaluate.items import doubles_spaces, read_items, read_texts
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from weightline.base.errors import InputError, suggest
+from weightline.job.stage import NamedFiles
 from weightline.ml.data.sources.local import locate, private_kind
 from weightline.ml.data.sources.private_files import LeftOut
 from weightline.recipe.recipe import Recipe
@@ -67,7 +68,7 @@ class OwnCode:
         """The function's required arguments that are not `given`, and that no setting fills."""
         if taken := sorted(given & set(settings)):
             raise InputError(f"{self._subject} gets {taken[0]} from the trainer. Remove it.")
-        if (function := self.definition()) is None:
+        if (function := self._definition()) is None:
             return set()
         arguments = function.args
         positional = [*arguments.posonlyargs, *arguments.args]
@@ -80,7 +81,16 @@ class OwnCode:
         required += [each for each, default in keywords if default is None]
         return {each.arg for each in required} - given - set(settings)
 
-    def definition(self) -> _Function | None:
+    def takes_one_argument(self) -> bool:
+        """True also where only running the file could tell."""
+        if (function := self._definition()) is None:
+            return True
+        arguments = function.args
+        positional = len(arguments.posonlyargs) + len(arguments.args)
+        needs_more = positional - len(arguments.defaults) > 1 or None in arguments.kw_defaults
+        return bool(positional or arguments.vararg) and not needs_more
+
+    def _definition(self) -> _Function | None:
         """None if only running the file could tell the function's arguments."""
         names = dict(_bindings(self._trees[self._file]))
         if self._function not in names and "*" not in names:
@@ -125,6 +135,16 @@ class OwnCode:
 
     def _shown(self, file: Path) -> str:
         return os.path.relpath(file, self._root)
+
+
+def named_code(recipe: Recipe, name: str, key: str) -> Iterator[NamedFiles]:
+    """The files that schedules watch."""
+    try:
+        code = OwnCode(recipe, name, key)
+        paths, left_out = code.paths, code.left_out
+    except InputError:  # The stage's `problems` say what is wrong with it.
+        paths, left_out = [name.rpartition(":")[0] or name], {}
+    return (NamedFiles(key, path, left_out=left_out) for path in paths)
 
 
 def _files_in(folder: Path, left_out: LeftOut) -> Iterator[Path]:

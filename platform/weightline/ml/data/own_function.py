@@ -29,7 +29,7 @@ class OwnFunction:
         package = ModuleType(f"_{kind}_{uuid.uuid4().hex}")
         package.__path__ = [str(folder)]
         sys.modules[package.__name__] = package
-        self._place = self._written
+        self.place = self._written
         with self._running():
             parts = Path(entry).with_suffix("").parts
             module = importlib.import_module(".".join([package.__name__, *parts]))
@@ -37,7 +37,7 @@ class OwnFunction:
             self.__signature__ = inspect.signature(self._function)
         code = getattr(inspect.unwrap(self._function), "__code__", None)
         if code and Path(code.co_filename).is_relative_to(folder):
-            self._place = f"{self._shown(code.co_filename)}:{code.co_firstlineno}"
+            self.place = f"{self._shown(code.co_filename)}:{code.co_firstlineno}"
 
     def __call__(self, /, *given: Any, **arguments: Any) -> Any:
         positional = given or [
@@ -65,7 +65,7 @@ class OwnFunction:
         except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             own = [each for each in frames if Path(each.filename).is_relative_to(self._folder)]
-            place = f"{self._shown(own[-1].filename)}:{own[-1].lineno}" if own else self._place
+            place = f"{self._shown(own[-1].filename)}:{own[-1].lineno}" if own else self.place
             raise StageFailed(
                 f"{place}: the {self._kind} {self._name} raised {type(error).__name__}: {error}"
             ) from error

@@ -4,6 +4,7 @@ Memory grows with what is looked for, and not with what is read.
 """
 
 import bisect
+import copy
 import itertools
 import json
 import re
@@ -30,6 +31,7 @@ SHORTEST_WITHIN = _ANCHOR + 7
 _STEP = 5
 _REACH = 8 * _STEP - 1
 _END = b"\xff"  # Of a document. It is no part of UTF-8.
+_SPACES = b" \t\v\f"
 _BLOCK_WORDS = 1 << 15
 _SHORTEST_RUN = 4
 _MULTIPLIER = 0x9E3779B97F4A7C15
@@ -43,6 +45,18 @@ class Text:
         self.joined = spelt.translate(None, b"\n" + _END)
         self.lines = spelt.replace(_END, b"\n").split(b"\n")
         self.documents = spelt.replace(b"\n", b"").split(_END)
+
+    @classmethod
+    def of(cls, documents: Iterable[str]) -> "Text":
+        """As `Speller` makes it of their tokens."""
+        spelt = (each.encode(errors="replace").replace(b"\r", b"\n") for each in documents)
+        return cls(b"".join(each.translate(None, _SPACES) + _END for each in spelt))
+
+    def at_every_shift(self) -> "Text":
+        """`Passages` then finds all that it could, wherever this may come to stand in a shard."""
+        shifted = copy.copy(self)
+        shifted.joined = (self.joined + _END * ((1 - len(self.joined)) % 8 + 8)) * 8
+        return shifted
 
 
 class Speller:
@@ -220,4 +234,4 @@ def _spellings(tokenizer_folder: Path) -> list[bytes]:
             spellings[number] = token.replace("▁", " ").encode()
     for number, added in tokenizer.get_added_tokens_decoder().items():
         spellings[number] = b"\n" if added.special else added.content.replace("▁", " ").encode()
-    return [each.replace(b"\r", b"\n").translate(None, b" \t\v\f" + _END) for each in spellings]
+    return [each.replace(b"\r", b"\n").translate(None, _SPACES + _END) for each in spellings]

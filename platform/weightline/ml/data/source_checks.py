@@ -59,7 +59,8 @@ def source_problems(recipe: Recipe) -> Iterator[str]:
 def peek_problems(recipe: Recipe, row_format: RowFormat | None) -> Iterator[str]:
     """Faults at the start of some local files, which would otherwise wait for a job to show."""
     purpose = row_format.purpose(recipe) if row_format else None
-    for group in groups_of(data_of(recipe)):
+    data = data_of(recipe)
+    for group, source in zip(groups_of(data), [data, *data.sources], strict=True):
         entries = [entry for entry in group.entries if not remote.is_remote(entry)]
         paths = [
             path for entry in entries for path in local_paths(recipe, entry, group.validates)[0]
@@ -70,7 +71,8 @@ def peek_problems(recipe: Recipe, row_format: RowFormat | None) -> Iterator[str]
         has_text, has_problems = False, False
         for path in dict.fromkeys(sample):
             try:
-                has_text |= _peek(path, shown_path(recipe.root, path), group, row_format, purpose)
+                name = shown_path(recipe.root, path)
+                has_text |= _peek(path, name, group, row_format, purpose, bool(source.transform))
             except InputError as error:
                 has_problems = True
                 yield str(error)
@@ -104,14 +106,21 @@ def _fault(root: Path, entry: str, encoding: str | None) -> str | None:
 
 
 def _peek(
-    path: str, name: str, group: Group, row_format: RowFormat | None, purpose: Purpose | None
+    path: str,
+    name: str,
+    group: Group,
+    row_format: RowFormat | None,
+    purpose: Purpose | None,
+    is_raw: bool,
 ) -> bool:
     """Read the start of a file, and say whether it may hold any text."""
     local = Path(path)
     if is_binary(path, name, group.encoding) or not local.stat().st_size:
         return False
     file = StoredFile(path=suffixes(path), size=0, source=name)
-    if row_format and purpose:
+    if is_raw and not is_text(file):  # Only what the transform makes of it must have a shape.
+        return sum(1 for _ in itertools.islice(read_rows(local, file, group.encoding), 100)) > 0
+    if row_format and purpose and not is_raw:
         rows = read_rows(local, file, group.encoding, group.columns)
         examples = examples_of(rows, row_format, purpose, group.columns)
         return next(examples, None) is not None

@@ -36,7 +36,7 @@ class OwnReward(OwnFunction):
 
     def _wrong(self, returned: str) -> StageFailed:
         return StageFailed(
-            f"{self._place}: the reward {self._name} returned {returned}. "
+            f"{self.place}: the reward {self._name} returned {returned}. "
             "Return a list with a finite number, or None, for each completion."
         )
 
