@@ -95,12 +95,14 @@ class Workshop:
 
         back_end.preflight(recipe)
         shared = SharedFiles(self.store)
-        for files in request.attachments.values():
-            for file in files:
-                local_files.copy_to_store(file, shared)
-        artifacts = {
-            role: self.artifact(c) for role, c in {**inputs, **request.attachments}.items()
-        }
+        attachments = dict(request.attachments)
+        for role, files in request.attachments.items():
+            if stage.pins_sources:
+                attachments[role] = local_files.copy_packed(files, shared)
+            else:
+                for file in files:
+                    local_files.copy_to_store(file, shared)
+        artifacts = {role: self.artifact(c) for role, c in {**inputs, **attachments}.items()}
         out = Output(self._new_folder())
         reporter = Reporter(self.events.append)
         scratch, rank_info = self._new_folder(), RankInfo(uses_gpus=bool(gpu))

@@ -204,8 +204,13 @@ class Materializer:
             if CHECKPOINT in given.details:
                 publish_saved_weights(resolver.store, given)
         shared = SharedFiles(resolver.store)
-        attached = [file for files in task.attachments.values() for file in files]
-        in_parallel(lambda file: resolver.local_files.copy_to_store(file, shared), attached)
+        if decision.stage.pins_sources:  # Other attachments may be read straight from the store.
+            copy = resolver.local_files.copy_packed
+            packed = {role: copy(files, shared) for role, files in task.attachments.items()}
+            task = task.model_copy(update={"attachments": packed})
+        else:
+            attached = [file for files in task.attachments.values() for file in files]
+            in_parallel(lambda file: resolver.local_files.copy_to_store(file, shared), attached)
         if decision.placement is None:
             return self._build_here(task, observer), True
 

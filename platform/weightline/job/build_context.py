@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weightline.job.events import Reporter
 from weightline.store.cache import FileCache
 from weightline.store.manifest import Manifest, StoredFile
+from weightline.store.packs import is_packed
 from weightline.store.shared import SharedFiles
 from weightline.store.store import Store
 
@@ -41,6 +42,12 @@ class Artifact:
     def fetch(self, path: str) -> Path:
         """One file, under an arbitrary name. Open it soon: the node's cache is bounded."""
         return self._cache.fetch(self.files[path])
+
+    def read(self, path: str) -> bytes:
+        """A small file's content. For one in a pack, this is quicker than `fetch`."""
+        if is_packed(file := self.files[path]):
+            return self._cache.read_packed(file)
+        return self.fetch(path).read_bytes()
 
     def read_json(self, path: str) -> Any:
         return json.loads(self.fetch(path).read_bytes())

@@ -16,6 +16,7 @@ from weightline.ml.data.readers.formats import (
 )
 from weightline.recipe.data import Data
 from weightline.store.manifest import Manifest, StoredFile, artifact_key, attachment_digest
+from weightline.store.packs import is_packed
 from weightline.store.store import Store
 
 REASONS = {
@@ -78,7 +79,7 @@ def held_only_conversations(dataset: Manifest | None) -> bool:
 
 def _begins_plainly(file: StoredFile, store: Store) -> bool:
     """A JSON array, or a CSV whose first line names several columns, one of them a usual one."""
-    if not file.stored_at or store.storage.size(file.stored_at) is None:
+    if not file.stored_at or is_packed(file) or store.storage.size(file.stored_at) is None:
         return False
     with store.storage.open(file.stored_at) as opened:
         start = opened.read(4096).decode("utf-8-sig", "replace")

@@ -46,6 +46,9 @@ class Bucket:
         one_request = {"max_concurrency": 1} if self._protocol == "s3" else {}
         return self._fs.cat_file(path, **one_request)
 
+    def read_start(self, path: str, size: int) -> bytes:
+        return self._fs.cat_file(path, start=0, end=size)
+
     def open(self, path: str) -> IO[bytes]:
         return self._fs.open(path, "rb", size=self.info(path)["size"])
 

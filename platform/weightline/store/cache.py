@@ -15,6 +15,7 @@ from typing import Any
 
 from weightline.base.errors import DamagedFile, InputError, StoreError, StoreUnavailable
 from weightline.base.hashing import file_sha256, fingerprint
+from weightline.store import packs
 from weightline.store.disk import is_full_disk
 from weightline.store.filesystems import describe, is_url, open_filesystem
 from weightline.store.manifest import StoredFile
@@ -23,6 +24,7 @@ from weightline.store.storage import Storage, in_parallel, is_bucket
 DEFAULT_LIMIT = 50 * 10**9
 _VERSION_FIELDS = ("generation", "ETag", "etag", "Content-MD5", "Digest", "blob_id", "mtime")
 _HELD_PER_THREAD = 2
+_INDEXES_KEPT = 1024
 # Every entry gets this modification time, so any later write shows. The access time orders them.
 _UNTOUCHED_NS = 10**18
 # Trimming leaves this share free, so that small files don't each cost a scan of the folder.
@@ -59,6 +61,7 @@ class FileCache:
         self._storage = storage
         self._folder = _CacheFolder(folder, configured_limit() if limit is None else limit)
         self._checked: dict[Path, tuple[object, ...]] = {}
+        self._indexes: dict[str, dict[str, packs.Place]] = {}
         self._thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,6 +84,13 @@ class FileCache:
             holds = vars(self._thread).setdefault("holds", deque(maxlen=_HELD_PER_THREAD))
             holds.append(_Hold(cached))
         return cached
+
+    def read_packed(self, file: StoredFile) -> bytes:
+        """The checked content of a file in a pack, with no entry of its own in the cache."""
+        with self._explained():
+            if (content := self._from_pack(file)) is None:
+                raise self._mismatch(file)
+        return content
 
     def gather(self, files: Iterable[StoredFile], folder: Path) -> Path:
         """Lay files out under their names, without copying. Read them; never write to them."""
@@ -119,8 +129,47 @@ class FileCache:
             self._folder.trim(-1)
 
     def _in_place(self, file: StoredFile) -> Path | None:
+        if packs.is_packed(file):
+            return None
         location = file.pinned_at or self._storage.uri(str(file.stored_at))
         return None if is_url(location) else Path(location)
+
+    def _from_pack(self, file: StoredFile) -> bytes | None:
+        """A bucket's pack is downloaded once, and again only if that copy lacks the file."""
+        stored_at, sha256 = str(file.stored_at), str(file.sha256)
+        if self._storage.on_disk:
+            return self._member(self._storage.uri(stored_at), sha256)
+        name = packs.CACHED_AS + stored_at.rpartition("/")[2]
+        if (content := self._member(f"{self._folder.path}/{name}", sha256)) is not None:
+            return content
+        with self._folder.locked(name) as cached:
+            if (content := self._member(str(cached), sha256)) is not None:
+                return content  # Another has fetched it meanwhile.
+            partial = cached.with_suffix(".partial")
+            try:
+                self._storage.download(stored_at, partial)
+                with self._folder.room_for(partial.stat().st_size):
+                    _mark_used(partial.replace(cached))
+            except FileNotFoundError:
+                return None
+            finally:
+                partial.unlink(missing_ok=True)
+            return self._member(str(cached), sha256)
+
+    def _member(self, path: str, sha256: str) -> bytes | None:
+        """It needs no lock, since what it reads is checked."""
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as pack:  # noqa: PTH123 - pathlib is several times slower.
+            place = self._indexes.get(path, {}).get(sha256)
+            if place and (content := packs.read_member(pack, sha256, place)) is not None:
+                return content
+            if len(self._indexes) > _INDEXES_KEPT:
+                self._indexes.clear()
+            pack.seek(0)
+            places = self._indexes[path] = packs.read_places(pack)
+            if not self._storage.on_disk:
+                _mark_used(Path(path))
+            return packs.read_member(pack, sha256, places[sha256]) if sha256 in places else None
+        return None
 
     def _is_intact(self, path: Path, file: StoredFile) -> bool:
         if not path.is_file() or path.stat().st_size != file.size:
@@ -148,6 +197,11 @@ class FileCache:
 
     def _copy(self, file: StoredFile, target: Path) -> bool:
         """False if the file is gone, or is another version than the pinned one."""
+        if packs.is_packed(file):
+            if (content := self._from_pack(file)) is not None:
+                target.write_bytes(content)
+                self._checked[target] = _state(target, file)
+            return content is not None
         url = file.pinned_at
         try:
             if url is None:

@@ -34,6 +34,10 @@ class Disk:
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()
 
+    def read_start(self, path: str, size: int) -> bytes:
+        with self.open(path) as file:
+            return file.read(size)
+
     def open(self, path: str) -> IO[bytes]:
         return Path(path).open("rb")
 

@@ -1,18 +1,22 @@
 """Files that many artifacts refer to, stored once under their content's hash."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
+from weightline.store import packs
 from weightline.store.disk import Disk
 from weightline.store.manifest import Record, StoredFile
+from weightline.store.storage import in_parallel
 from weightline.store.store import Store
 
 # A file may change again within one tick of its clock, so a younger one's hash is not remembered.
@@ -36,6 +40,34 @@ class SharedFiles:
         if not self.holds(sha256, size):
             self._store.storage.upload(source, shared_path(sha256))
         return StoredFile(path=path, size=size, sha256=sha256, stored_at=shared_path(sha256))
+
+    def add_together(self, contents: Sequence[tuple[str, bytes]]) -> list[StoredFile]:
+        """Store files by their names in an artifact, the small ones in packs."""
+        hashed = [(path, hashlib.sha256(data).hexdigest(), data) for path, data in contents]
+        small = {sha256: data for _, sha256, data in hashed if len(data) < packs.SMALL_BYTES}
+        members, places = list(small), {}
+        for start in range(0, len(members), packs.MOST_MEMBERS):
+            sizes = {each: len(small[each]) for each in members[start : start + packs.MOST_MEMBERS]}
+            places |= dict.fromkeys(sizes, self.add_pack(sizes, small.__getitem__))
+        for _, sha256, data in hashed:
+            if sha256 not in small and not self.holds(sha256, len(data)):
+                self._store.storage.write(shared_path(sha256), data)
+        return [
+            StoredFile(
+                path=path,
+                size=len(data),
+                sha256=sha256,
+                stored_at=places.get(sha256) or shared_path(sha256),
+            )
+            for path, sha256, data in hashed
+        ]
+
+    def add_pack(self, sizes: Mapping[str, int], read: Callable[[str], bytes]) -> str:
+        """Return its path. `read` gives a member by its SHA-256, if the pack is not there yet."""
+        path, size = packs.path_and_size(sizes)
+        if self._store.storage.size(path) != size:  # One that `forget` took from is smaller.
+            self._store.storage.write(path, packs.encode({each: read(each) for each in sizes}))
+        return path
 
     def holds(self, sha256: str, size: int) -> bool:
         return self._store.storage.size(shared_path(sha256)) == size
@@ -96,9 +128,42 @@ class LocalFiles:
             snapshot = shutil.copyfile(self._copy_from[file.sha256], Path(folder, "snapshot"))
             if shared.add(snapshot, file.path).sha256 == file.sha256:
                 return
-        raise InputError(
-            f"{file.source}: changed while it was being read. Run again once it is complete."
-        )
+        raise _changed(file)
+
+    def copy_packed(self, files: Sequence[StoredFile], shared: SharedFiles) -> list[StoredFile]:
+        """Copy pinned files, the small ones into packs if they are many. Say where each lies."""
+        small = {
+            file.sha256: file
+            for file in files
+            if file.sha256 in self._copy_from and file.stored_at and file.size < packs.SMALL_BYTES
+        }
+        if len(small) < packs.FEWEST_FILES:
+            small = {}
+
+        def read(sha256: str) -> bytes:
+            with (
+                contextlib.suppress(FileNotFoundError),
+                Path(self._copy_from[sha256]).open("rb") as file,
+            ):
+                content = file.read(packs.SMALL_BYTES)
+                if hashlib.sha256(content).hexdigest() == sha256:
+                    return content
+            raise _changed(small[sha256])
+
+        def pack(group: list[str]) -> dict[str, str]:
+            path = shared.add_pack({sha256: small[sha256].size for sha256 in group}, read)
+            return dict.fromkeys(group, path)
+
+        groups = packs.in_groups(small, str, lambda sha256: small[sha256].size)
+        places = {each: path for some in in_parallel(pack, groups) for each, path in some.items()}
+        others = [file for file in files if file.stored_at and file.sha256 not in places]
+        in_parallel(lambda file: self.copy_to_store(file, shared), others)
+        return [
+            file.model_copy(update={"stored_at": places[file.sha256]})
+            if file.stored_at and file.sha256 in places
+            else file
+            for file in files
+        ]
 
     def save(self) -> None:
         """It only saves time, so a project that is read-only or full does without."""
@@ -117,3 +182,9 @@ class LocalFiles:
                 self._hashes[str(file)] = [signature, sha256]
                 self._changed = True
         return status.st_size, sha256
+
+
+def _changed(file: StoredFile) -> InputError:
+    return InputError(
+        f"{file.source}: changed while it was being read. Run again once it is complete."
+    )

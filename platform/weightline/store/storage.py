@@ -85,6 +85,12 @@ class Storage:
             return self._do("read", path, self._backend.read)
         return None
 
+    def read_start(self, path: str, size: int) -> bytes:
+        """At most `size` bytes. None at all if there is no such object."""
+        with contextlib.suppress(FileNotFoundError):
+            return self._do("read", path, lambda full: self._backend.read_start(full, size))
+        return b""
+
     def open(self, path: str) -> IO[bytes]:
         """Errors while reading from it are the client's own; `download` explains and waits."""
         return self._do("read", path, self._backend.open)

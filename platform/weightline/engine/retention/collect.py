@@ -23,6 +23,7 @@ from weightline.runtime.pruning import (
 )
 from weightline.stages import STAGE_NAMES, training_stage
 from weightline.stages.releasing.record import Ledger
+from weightline.store import packs
 from weightline.store.history import Entry, Order
 from weightline.store.manifest import Manifest, StoredFile
 from weightline.store.shared import Memo
@@ -201,7 +202,7 @@ class _Sweep:
         return memos, [
             Removal("shared file", entry.path, entry.size, is_folder=False)
             for entry in shared
-            if entry.path.startswith("shared/files/") and entry.path not in kept
+            if entry.path.startswith(("shared/files/", packs.FOLDER)) and entry.path not in kept
         ]
 
 

@@ -11,6 +11,7 @@ from weightline.base.hashing import fingerprint
 from weightline.engine.project import Project
 from weightline.engine.retention.collect import TaskRecords, busy_keys
 from weightline.engine.retention.forget_in_mlflow import MlflowCopies
+from weightline.engine.retention.forget_in_packs import is_copy_with, take_out
 from weightline.engine.retention.forget_plan import (
     ForgetPlan,
     Forgetting,
@@ -112,6 +113,8 @@ def _delete_from_store(project: Project, plan: ForgetPlan) -> Iterator[None]:
         TaskRecords("records", task_prefix(key), 0).carry_out(store)
     yield
     delete(list(plan.paths))
+    contents = {file.sha256 for file in plan.files}
+    in_parallel(lambda path: take_out(store.storage, path, contents), plan.thinned_packs)
     # On a disk, a folder outlasts its files.
     stages = store.storage.children("artifacts")
     for parent in ("checkpoints", "policies", *(f"artifacts/{stage}" for stage in stages)):
@@ -130,7 +133,7 @@ def _delete_local_copies(project: Project, plan: ForgetPlan) -> None:
     with _explained():
         for cache in caches:
             for entry in (cache / "files").glob("*"):
-                if entry.stem in names and entry.suffix != ".lock":
+                if (entry.stem in names or is_copy_with(entry, names)) and entry.suffix != ".lock":
                     entry.unlink(missing_ok=True)
         for key in plan.keys:
             for name in filter(None, (each.task.name for each in attempts(project.store, key))):

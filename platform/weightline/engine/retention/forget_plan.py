@@ -13,11 +13,13 @@ from weightline.base.errors import InputError, suggest
 from weightline.base.hashing import fingerprint
 from weightline.engine.descendants import content_of, made_from, source_at, takes_any_of
 from weightline.engine.project import Project
+from weightline.engine.retention.forget_in_packs import packs_holding
 from weightline.engine.retention.inventory import Inventory, Mention, Work
 from weightline.recipe.sweep import SEPARATOR
 from weightline.runtime.pruning import read_all
 from weightline.stages import CHECKPOINT_SCORES, training_stage
 from weightline.stages.releasing.record import Ledger, Release, read_ledger, released_recipes
+from weightline.store import packs
 from weightline.store.manifest import Record, StoredFile
 from weightline.store.shared import Memo, shared_path
 
@@ -67,6 +69,8 @@ class ForgetPlan:
     """Those releases, with their recipes."""
     paths: dict[str, int]
     """The objects that go, with their sizes."""
+    thinned_packs: list[str]
+    """Those that stay for other files, and lose the contents that go."""
     files: list[StoredFile]
     """The contents that go, of which caches may have copies."""
     left: list[Left]
@@ -114,8 +118,13 @@ def plan_forgetting(project: Project, subject: Subject, unowned: bool) -> Forget
             users |= {
                 each: work for file in work.files for each in (file.stored_at, file.sha256) if each
             }
-    paths = _paths(inventory, keys, files, users.keys())
-    if not (given_up or paths or shared_with or begun):
+    purged = {file.sha256 for file in files} - users.keys() - {None}
+    # Their indexes are asked, since a pack may have outlasted the records that named it.
+    spared = set(inventory.paths(rf"{packs.FOLDER}/../[0-9a-f]{{64}}"))
+    spared -= {file.stored_at for file in files} - users.keys()
+    holding = packs_holding(store.storage, sorted(spared), purged)
+    paths = _paths(inventory, keys, files, users.keys(), holding, purged)
+    if not (given_up or paths or holding or shared_with or begun):
         raise InputError(_nothing_of(subject, own))
 
     held = {key: kept_for[key] for key in given_up - keys} | shared_with
@@ -149,6 +158,7 @@ def plan_forgetting(project: Project, subject: Subject, unowned: bool) -> Forget
         {name: ledgers[name] for name, _ in releases},
         releases,
         paths,
+        [path for path in holding if path not in paths],
         list({_content(f): f for f in files if f.sha256 not in users}.values()),
         left,
         inventory,
@@ -248,10 +258,15 @@ def _of_recipe(
 
 
 def _paths(
-    inventory: Inventory, keys: set[str], files: list[StoredFile], needed: Iterable[str | None]
+    inventory: Inventory,
+    keys: set[str],
+    files: list[StoredFile],
+    needed: Iterable[str | None],
+    holding: list[str],
+    purged: set[str | None],
 ) -> dict[str, int]:
     # Files may lie with an artifact that went earlier, and have stayed only for these.
-    going, needed = {str(file.stored_at) for file in files}, set(needed)
+    going, needed = {str(file.stored_at) for file in files} | {*holding}, set(needed)
     for path in inventory.sizes:
         match path.split("/"):
             case ["tasks", _, "tracking", "evaluations", name] if name.split(".")[0] in keys:
@@ -267,7 +282,8 @@ def _paths(
     for path, memo in memos.items():
         spare = {str(file.stored_at) for file in memo.files} - needed
         is_of_data = spare & going or (spare and stages & {"corpus", "dataset"})
-        if is_of_data or is_verdict_of_theirs(memo):
+        loses_a_member = any(packs.is_packed(f) and f.sha256 in purged for f in memo.files)
+        if is_of_data or loses_a_member or is_verdict_of_theirs(memo):
             going |= {path, *spare}
     return {
         path: size for path, size in inventory.sizes.items() if path in going and path not in needed

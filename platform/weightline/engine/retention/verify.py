@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from weightline.job.task import attempts
 from weightline.runtime.lease import cleaning
 from weightline.runtime.pruning import Removal, delete_checked, remove_all
 from weightline.stages.external.adapters import adapter_named
+from weightline.store import packs
 from weightline.store.checkpoints import Checkpoint
 from weightline.store.manifest import Manifest, StoredFile, content_digest
 from weightline.store.shared import Memo
@@ -39,6 +41,8 @@ class Verifier:
         self._store = store
         self._measured: dict[str, tuple[int, str] | None] = {}
         self._unsound: dict[str, StoredFile] = {}
+        self._members: dict[str, dict[str, packs.Place] | None] = {}
+        """By pack. None for one that is damaged."""
 
     @property
     def files(self) -> int:
@@ -99,6 +103,11 @@ class Verifier:
         for path in paths:
             if (found := self._measured[path]) and not path.endswith(found[1]):
                 yield Damage("shared file", path, "its content does not match its name")
+        paths = self._paths(packs.FOLDER, r"../[0-9a-f]{64}")
+        self._measure_all(paths)
+        for path in paths:
+            if self._measured[path] and self._members[path] is None:
+                yield Damage("shared file", path, "its files do not match its index")
 
     def _check(
         self, kind: Kind, path: str, record_type: type[Manifest | Checkpoint | Memo]
@@ -113,7 +122,8 @@ class Verifier:
         stored = [file for file in record.files if file.stored_at]
         self._measure_all(str(file.stored_at) for file in stored)
         problems = list(filter(None, map(self._problem, stored)))
-        self._unsound |= {str(file.stored_at): file for file in stored if self._problem(file)}
+        alone = (file for file in stored if not packs.is_packed(file))  # A pack is made anew.
+        self._unsound |= {str(file.stored_at): file for file in alone if self._problem(file)}
         if isinstance(record, Manifest) and content_digest(record.files) != record.digest:
             problems.append("its digest is not that of its files")
         if problems:
@@ -123,6 +133,10 @@ class Verifier:
     def _problem(self, file: StoredFile) -> str | None:
         if (found := self._measured[str(file.stored_at)]) is None:
             return f"{file.path} is missing"
+        if packs.is_packed(file):
+            if (members := self._members[str(file.stored_at)]) is None:
+                return f"{file.path} is in a damaged pack"
+            return None if file.sha256 in members else f"{file.path} is missing"
         if found[0] != file.size:
             return f"{file.path} has {found[0]:,} bytes, not {file.size:,}"
         return f"{file.path} has changed" if file.sha256 not in (None, found[1]) else None
@@ -136,6 +150,8 @@ class Verifier:
         self._measured.update(zip(new, in_parallel(self._measure, new), strict=True))
 
     def _measure(self, path: str) -> tuple[int, str] | None:
+        if path.startswith(packs.FOLDER):
+            return self._measure_pack(path)
         digest, size = hashlib.sha256(), 0
         try:
             with self._store.storage.open(path) as file:
@@ -145,6 +161,14 @@ class Verifier:
         except FileNotFoundError:
             return None
         return size, digest.hexdigest()
+
+    def _measure_pack(self, path: str) -> tuple[int, str] | None:
+        if (data := self._store.storage.read(path)) is None:
+            return None
+        places = packs.read_places(pack := io.BytesIO(data))
+        is_sound = all(packs.read_member(pack, *each) is not None for each in places.items())
+        self._members[path] = places if places and is_sound and not pack.read(1) else None
+        return len(data), hashlib.sha256(data).hexdigest()
 
 
 def repair(store: Store, verifier: Verifier, spares: Mapping[str, Path] | None = None) -> None:

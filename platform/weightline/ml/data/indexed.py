@@ -32,13 +32,21 @@ class Index:
 
 
 def write_index(path: Path, dtype: np.dtype[Any], lengths: ArrayLike) -> None:
+    path.write_bytes(encode_index(dtype, lengths))
+
+
+def encode_index(dtype: np.dtype[Any], lengths: ArrayLike) -> bytes:
     """Describe a `.bin` file in which each document is one sequence."""
     sizes = np.asarray(lengths, "<i4")
-    with path.open("wb") as file:
-        file.write(_HEADER.pack(_MAGIC, _VERSION, _CODES[dtype], len(sizes), len(sizes) + 1))
-        file.write(sizes.tobytes())
-        file.write(_offsets(sizes, dtype).tobytes())
-        file.write(np.arange(len(sizes) + 1, dtype="<i8").tobytes())
+    header = _HEADER.pack(_MAGIC, _VERSION, _CODES[dtype], len(sizes), len(sizes) + 1)
+    arrays = sizes, _offsets(sizes, dtype), np.arange(len(sizes) + 1, dtype="<i8")
+    return b"".join([header, *(each.tobytes() for each in arrays)])
+
+
+def lengths_between(ends: np.ndarray, size: int) -> np.ndarray:
+    """Those of the documents in `size` tokens, of which the last may be unfinished."""
+    is_unfinished = size and size not in ends[-1:]
+    return np.diff(np.append(ends, size) if is_unfinished else ends, prepend=0)
 
 
 def read_index(path: Path, name: str, bin_size: int) -> Index:

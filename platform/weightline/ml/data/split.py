@@ -17,6 +17,7 @@ from weightline.ml.data.readers.rows import read_documents
 from weightline.ml.data.readers.text import between, read_text
 from weightline.ml.data.sources.pairs import Pair
 from weightline.recipe.data import Data
+from weightline.store import packs
 from weightline.store.manifest import StoredFile
 from weightline.store.shared import Memo
 from weightline.store.storage import TRANSFERS_AT_ONCE, in_parallel
@@ -130,6 +131,31 @@ class Part:
         return self.start <= lot(row) < self.stop
 
 
+class Group(NamedTuple):
+    """Small parts whose work is remembered together."""
+
+    parts: list[Part]
+    identity: str
+    size: int
+
+
+def small_groups(parts: Sequence[Part]) -> list[Group]:
+    """None unless there are many small parts."""
+    small = [part for part in parts if part.file.size < packs.SMALL_BYTES and not part.index]
+    if len(small) < packs.FEWEST_FILES:
+        return []
+    groups = packs.in_groups(small, _mark, lambda part: part.file.size)
+    return [
+        Group(some, fingerprint([p.identity for p in some]), sum(p.file.size for p in some))
+        for some in groups
+    ]
+
+
+def _mark(part: Part) -> str:
+    """With its name, so that many equal files don't each end a group."""
+    return hashlib.sha256(f"{part.file.source} {part.file.sha256}".encode()).hexdigest()
+
+
 class Split(NamedTuple):
     train: list[list[Part]]
     """By source."""
@@ -183,11 +209,7 @@ def _divide(
     """One source's training parts and held-out parts."""
     if not share and fraction == 1:
         return parts, []
-    lengths = nodes.divide(
-        lambda some: in_parallel(lambda part: _length(part, work), some),
-        parts,
-        lambda part: part.file.size,
-    )
+    lengths = _lengths(parts, work, nodes)
     # Through a decimal, because 0.07 * 100 is a little more than 7 in binary.
     held_from = math.floor(sum(lengths) * (1 - Fraction(str(share))))
     trained_to = math.ceil(held_from * Fraction(str(fraction)))
@@ -207,6 +229,32 @@ def _divide(
     return train, held_out
 
 
+def _lengths(parts: list[Part], work: BuildContext, nodes: NodeGroup) -> list[int]:
+    def of_group(group: Group) -> Memo:
+        key = fingerprint(["characters of each", 1, group.identity])
+        if (memo := work.shared.recall(key)) is None:
+            counts = [_characters(part, work) for part in group.parts]
+            work.shared.remember(key, memo := Memo(files=[], details={"characters": counts}))
+        work.report.advance()
+        return memo
+
+    groups = small_groups([part for part in parts if is_text(part.file)])
+    memos = nodes.divide(lambda some: in_parallel(of_group, some), groups, lambda each: each.size)
+    known = {
+        part.file.path: count
+        for group, memo in zip(groups, memos, strict=True)
+        for part, count in zip(group.parts, memo.details["characters"], strict=True)
+    }
+    others = [part for part in parts if part.file.path not in known]
+    counts = nodes.divide(
+        lambda some: in_parallel(lambda part: _length(part, work), some),
+        others,
+        lambda part: part.file.size,
+    )
+    known.update(zip((part.file.path for part in others), counts, strict=True))
+    return [known[part.file.path] for part in parts]
+
+
 def _length(part: Part, work: BuildContext) -> int:
     """The characters of a plain text, or the tokens of a pair; 0 for rows."""
     if part.index:
@@ -217,14 +265,19 @@ def _length(part: Part, work: BuildContext) -> int:
     memoised = part.file.size >= _WORTH_A_MEMO or part.file.pinned_at
     if memoised and (memo := work.shared.recall(key)):
         return memo.details["characters"]
+    count = _characters(part, work)
+    if memoised:
+        work.shared.remember(key, Memo(files=[], details={"characters": count}))
+    return count
+
+
+def _characters(part: Part, work: BuildContext) -> int:
     part.fetch(work)
     count = 0
     for document in part.documents(work.inputs["corpus"]):
         for chunk in document:
             count += len(chunk)
             work.report.advance()
-    if memoised:
-        work.shared.remember(key, Memo(files=[], details={"characters": count}))
     return count
 
 

@@ -14,6 +14,7 @@ from weightline.base.hashing import fingerprint
 from weightline.job.build_context import Artifact, BuildContext, RankInfo
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout
+from weightline.ml.data.pretraining.samples import read_shard
 from weightline.ml.data.readers.formats import reader_version
 from weightline.ml.data.readers.text import in_blocks
 from weightline.ml.data.repeats import Hashes, run_hashes
@@ -109,7 +110,7 @@ def _shards(dataset: Artifact, rank_info: RankInfo) -> Iterable[np.ndarray]:
     names = [name for stream in layout.train for name in stream.shards]
     step = math.ceil(sum(stream.tokens for stream in layout.train) / _SEARCHED_TOKENS)
     for name in names[::step][rank_info.rank :: rank_info.world_size]:
-        yield np.memmap(dataset.fetch(f"{name}.bin"), layout.dtype, mode="r")
+        yield read_shard(dataset, f"{name}.bin", layout.dtype)
 
 
 def _rows(dataset: Artifact, rank_info: RankInfo) -> Iterable[np.ndarray]:

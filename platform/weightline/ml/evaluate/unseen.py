@@ -15,6 +15,7 @@ from weightline.ml.data.chat.example import Unusable
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.chat.row_format import FormatOf, RowFormat, StoredRow
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout
+from weightline.ml.data.pretraining.samples import read_shard
 from weightline.ml.data.pretraining.shards import SHARD_TOKENS
 from weightline.ml.data.repeats import (
     SHORTEST_WITHIN,
@@ -374,7 +375,7 @@ def _training_texts(
         for paths in _shard_paths(layout):
             content = (kind, *(dataset.files[path].sha256 for path in paths))
             if content not in read and next(is_mine):
-                *before, ids = (np.memmap(dataset.fetch(path), layout.dtype, "r") for path in paths)
+                *before, ids = (read_shard(dataset, path, layout.dtype) for path in paths)
                 yield speller.text(np.concatenate([*(e[-_CARRIED_TOKENS:] for e in before), ids]))
             read.add(content)
 

@@ -11,6 +11,7 @@ from weightline.ml.data.chat.marks import TELLING_COLUMNS
 from weightline.ml.data.readers.formats import format_of, is_compressed, plain_name
 from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
 from weightline.store.manifest import Manifest, StoredFile
+from weightline.store.packs import is_packed
 from weightline.store.store import Store
 
 TRAINS_EVERY_TURN = "trains_every_turn"
@@ -85,4 +86,7 @@ def _text(file: StoredFile | None, store: Store) -> str | None:
 
 
 def _is_stored(file: StoredFile, store: Store) -> bool:
-    return file.stored_at is not None and store.storage.size(file.stored_at) is not None
+    """As an object of its own."""
+    if file.stored_at is None or is_packed(file):
+        return False
+    return store.storage.size(file.stored_at) is not None

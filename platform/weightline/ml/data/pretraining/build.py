@@ -1,19 +1,20 @@
 """Assembles a pretraining `dataset` from shards, without copies of its held-out text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from weightline.base.errors import InputError
 from weightline.job.build_context import BuildContext
-from weightline.ml.data.indexed import read_index, write_index
+from weightline.ml.data.indexed import encode_index, read_index
 from weightline.ml.data.node_group import NodeGroup, balanced_shares
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout, Stream
 from weightline.ml.data.pretraining.shards import ShardMaker
 from weightline.ml.data.repeats import Passages, Speller, mask_of, spans_of
 from weightline.ml.data.split import Part, Selection, name_files, split_corpus
-from weightline.store.manifest import Metrics, StoredFile
+from weightline.store import packs
+from weightline.store.manifest import Metrics
 from weightline.store.shared import Memo
 
 _NEARLY_ALL = 0.9
@@ -139,7 +140,7 @@ def _cut_held_out_copies(layout: Layout, work: BuildContext, nodes: NodeGroup) -
     shards = _Shards(layout, work)
     if not (holders := shards.with_copies(nodes)):
         return _Cut(layout)
-    cut = nodes.divide(lambda some: list(map(shards.cut, some)), holders, shards.sizes.__getitem__)
+    cut = nodes.divide(shards.cut, holders, shards.sizes.__getitem__)
     replaced = dict(zip(holders, cut, strict=True))
     train = [_after(stream, replaced) for stream in layout.train]
     before, after = (sum(each.tokens for each in streams) for streams in (layout.train, train))
@@ -193,7 +194,20 @@ class _Shards:
             return []
         return sorted(name for each in found for name in each["holders"])
 
-    def cut(self, name: str) -> Memo:
+    def cut(self, names: list[str]) -> list[Memo]:
+        """Many are stored in packs."""
+        groups: Iterable[list[str]] = ([name] for name in names)
+        if len(names) >= packs.FEWEST_FILES:
+            bins = {name: self._files.files[f"{name}.bin"] for name in names}
+            groups = packs.in_groups(names, lambda n: str(bins[n].sha256), lambda n: bins[n].size)
+        memos = []
+        for group in groups:
+            cut = list(map(self._cut, group))
+            stored = iter(self._work.shared.add_together([f for files, _ in cut for f in files]))
+            memos += [Memo(files=[next(stored) for _ in f], details=details) for f, details in cut]
+        return memos
+
+    def _cut(self, name: str) -> tuple[list[tuple[str, bytes]], dict[str, int]]:
         ids = self._ids(name)
         passages = Passages(self._speller.text(ids))
         passages.read(self._held_out_text)
@@ -206,20 +220,10 @@ class _Shards:
         kept[closing] |= ids[closing] == self._layout.eos_token_id
         left = np.add.reduceat(kept, ends - lengths, dtype=np.int64)
         details = {"tokens": int(left.sum()), "emptied": int((left == 0).sum())}
-        files = self._store(name, ids[kept], left[left > 0]) if kept.any() else []
-        return Memo(files=files, details=details)
-
-    def _store(self, name: str, ids: np.ndarray, lengths: np.ndarray) -> list[StoredFile]:
-        files = [
-            self._work.scratch / f"cut-{self._work.rank_info.rank}{end}" for end in (".bin", ".idx")
-        ]
-        ids.tofile(files[0])
-        write_index(files[1], ids.dtype, lengths)
-        stored = [self._work.shared.add(file, name + file.suffix) for file in files]
-        for file in files:
-            file.unlink()
-        return stored
+        index = encode_index(ids.dtype, left[left > 0])
+        files = [(f"{name}.bin", ids[kept].tobytes()), (f"{name}.idx", index)]
+        return files if kept.any() else [], details
 
     def _ids(self, name: str) -> np.ndarray:
         self._work.report.advance()
-        return np.fromfile(self._files.fetch(f"{name}.bin"), self._layout.dtype)
+        return np.frombuffer(self._files.read(f"{name}.bin"), self._layout.dtype)

@@ -14,6 +14,7 @@ from weightline.base.errors import WeightlineError
 from weightline.job.build_context import Artifact
 from weightline.ml.data.order import Blend, WindowOrder, scramble
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout, Stream, require_one_sample
+from weightline.store.packs import is_packed
 from weightline.store.storage import in_parallel
 
 _OPEN_BYTES = 1 << 30
@@ -80,6 +81,13 @@ def validation_windows(dataset: Artifact, length: int) -> Sequence[np.ndarray]:
     return _ValidationWindows(dataset, length)
 
 
+def read_shard(dataset: Artifact, path: str, dtype: str) -> np.ndarray:
+    """Its tokens, which can't be written to."""
+    if dataset.files[path].size < _MAPPED_FROM_BYTES:
+        return np.frombuffer(dataset.read(path), dtype)
+    return np.asarray(np.memmap(dataset.fetch(path), dtype, mode="r"))
+
+
 class _ValidationWindows(Sequence[np.ndarray]):
     def __init__(self, dataset: Artifact, length: int) -> None:
         layout = Layout.model_validate(dataset.read_json(LAYOUT_FILE))
@@ -123,7 +131,8 @@ class _OpenShards:
     def warm(self, names: set[str]) -> None:
         with contextlib.suppress(WeightlineError, OSError):  # The reader will meet it and say so.
             for name in names:
-                self._dataset.fetch(f"{name}.bin")
+                is_in_a_pack = is_packed(self._dataset.files[path := f"{name}.bin"])
+                (self._dataset.read if is_in_a_pack else self._dataset.fetch)(path)
 
     def _tokens(self, name: str) -> np.ndarray:
         if name not in self._open:
@@ -132,10 +141,7 @@ class _OpenShards:
         return self._open[name]
 
     def _load(self, name: str) -> np.ndarray:
-        path = self._dataset.fetch(f"{name}.bin")
-        if path.stat().st_size < _MAPPED_FROM_BYTES:
-            return np.fromfile(path, self._dtype)
-        return np.asarray(np.memmap(path, self._dtype, mode="r"))
+        return read_shard(self._dataset, f"{name}.bin", self._dtype)
 
     def _keep(self, name: str, tokens: np.ndarray) -> None:
         while self._bytes > _OPEN_BYTES:

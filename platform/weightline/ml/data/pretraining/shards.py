@@ -12,8 +12,9 @@ import numpy as np
 
 from weightline.base.hashing import fingerprint
 from weightline.job.build_context import BuildContext
-from weightline.ml.data.indexed import write_index
+from weightline.ml.data.indexed import lengths_between, write_index
 from weightline.ml.data.node_group import NodeGroup
+from weightline.ml.data.pretraining.small_parts import SmallParts
 from weightline.ml.data.pretraining.token_batches import CORES, BatchEncoder, TokenBatch, slices_in
 from weightline.ml.data.split import Part
 from weightline.store.shared import Memo
@@ -48,9 +49,13 @@ class ShardMaker:
         A memo's files are `.bin` and `.idx` in turn; its details are `tokens` and `documents`.
         """
         done: list[tuple[Part, Memo]] = []
+        small = SmallParts(parts, self._work, self._nodes, self.batches, SHARD_TOKENS)
         while len(done) < len(parts) and limit != 0:
             group = _likely_to_fit(parts[len(done) :], limit)
-            for part, memo in zip(group, self._recall_or_make(group, limit), strict=True):
+            packed = small.shards(group, self._side_by_side)
+            others = [part for part, memo in zip(group, packed, strict=True) if memo is None]
+            made = iter(self._recall_or_make(others, limit))
+            for part, memo in zip(group, [each or next(made) for each in packed], strict=True):
                 if limit == 0:
                     break
                 if limit is not None:
@@ -169,8 +174,7 @@ class ShardMaker:
                     return
                 ends = np.concatenate(all_ends)
                 unfinished = size not in ends[-1:]
-                lengths = np.diff(np.append(ends, size) if unfinished else ends, prepend=0)
-                write_index(index, self.batches.dtype, lengths)
+                write_index(index, self.batches.dtype, lengths_between(ends, size))
                 yield Memo(
                     files=[self._work.shared.add(file, file.name) for file in (data, index)],
                     details={

@@ -102,6 +102,16 @@ class BatchEncoder:
 
         return self._encode(stored_or_to_encode(), cores)
 
+    def of_small_text(self, part: Part, limit: int) -> TokenBatch | None:
+        """All of it as one batch, or None if it has `limit` tokens or more."""
+        ids, ends, size = [np.empty(0, self.dtype)], [np.empty(0, np.int64)], 0
+        for batch in map(self._encoded, self._text_batches(part)):
+            ids.append(batch.ids)
+            ends.append(batch.ends + size)
+            if (size := size + len(batch.ids)) >= limit:
+                return None
+        return TokenBatch(0, np.concatenate(ids), np.concatenate(ends))
+
     def store_slices(
         self, part: Part, first: int, stride: int, limit: int | None, cores: int
     ) -> int:
