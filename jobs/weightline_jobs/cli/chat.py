@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from weightline.ml.models.heads import require_text_model
 from weightline_jobs.cli import options
 from weightline_jobs.cli.lookup import export_folder, find, trusts_its_code
 from weightline_jobs.cli.output import print_json, printable, say
@@ -36,9 +37,11 @@ def chat(
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
     found = find(project, recipe, overrides, key, alias)
 
-    from weightline.ml.evaluate.chat import Chat
-
     with export_folder(project, found) as files:
+        require_text_model(files, found.ref.recipe, "chat")
+
+        from weightline.ml.evaluate.chat import Chat
+
         model = Chat(
             files,
             trust_remote_code=trusts_its_code(project, found),

@@ -51,6 +51,8 @@ def preview(
         _print_example(number, example)
     if objective.generates:
         print("The model is trained on what it writes after each prompt.")
+    elif objective.head == "score":
+        print(f"Each text gets one score. Its answer stands between {OPEN} and {CLOSE}.")
     else:
         print(f"Text between {OPEN} and {CLOSE} is trained.")
     print(summary_of(dataset))

@@ -14,6 +14,7 @@ import typer
 from weightline.base.errors import InputError
 from weightline.engine.project import Project
 from weightline.ml.evaluate.precision import precision_of
+from weightline.ml.models.heads import require_text_model
 from weightline.runtime.clusters.local import visible_gpus
 from weightline_jobs.cli import options
 from weightline_jobs.cli.lookup import Found, export_folder, find, trusts_its_code
@@ -62,6 +63,7 @@ def serve(
         for ending in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(ending, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt), export_folder(project, found) as files:
+            require_text_model(files, name, "serve")
             say(f"Loading {name} into {server}.")
             if server is ServerName.VLLM:
                 from weightline.ml.serving import vllm_server

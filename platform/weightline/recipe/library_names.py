@@ -30,6 +30,11 @@ def causal_architectures() -> frozenset[str]:
 
 
 @functools.cache
+def classifying_architectures() -> frozenset[str]:
+    return _model_types("MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES")
+
+
+@functools.cache
 def image_text_architectures() -> frozenset[str]:
     """Those that also read pictures, and for which transformers has no causal LM class."""
     return _model_types("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES") - causal_architectures()

@@ -1,11 +1,14 @@
 """What `train.objective` stands for, as far as it settles the meaning of a recipe's other keys."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from weightline.recipe.model import RecipeReference, recipe_reference
 
 DEFAULT_OBJECTIVE = "pretrain"
+
+Head = Literal["causal_lm", "score"]
+"""What a model gives: the next token, or one number for a whole text."""
 
 
 class LearningRates(NamedTuple):
@@ -46,6 +49,7 @@ class ObjectiveSpec:
     """The keys that it adds to `data.columns`."""
     learning_rates: ClassVar[LearningRates]
     """The defaults for a model that has been trained before."""
+    head: ClassVar[Head] = "causal_lm"
     reads_rows: ClassVar[bool] = True
     """False if it trains on windows of a stream of text."""
     generates: ClassVar[bool] = False

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale, cores_for_model
 from weightline.job.stage import (
@@ -20,6 +22,7 @@ from weightline.job.stage import (
 from weightline.ml.export import chat_defaults
 from weightline.ml.models.architecture import Architecture, check_model
 from weightline.ml.models.context_length import check_length, context_of
+from weightline.ml.models.heads import head_of, head_problems
 from weightline.ml.models.pretrained import (
     Pretrained,
     locate,
@@ -54,6 +57,8 @@ class InitParams(Params):
     pretrained: Pretrained = Pretrained()
     step: int | None = None
     """Of the parent's training."""
+    score_head_seed: int | None = Field(None, exclude_if=lambda seed: seed is None)
+    """Set if the model is to score texts. One that does not yet gets a head with this seed."""
 
 
 class InitCheckpoint(Stage[InitParams]):
@@ -91,6 +96,7 @@ class InitCheckpoint(Stage[InitParams]):
             recipe.model.source or recipe.train.seed,
             recipe.written_keys("partitions", "continue_from"),
             *command_settings(recipe, "model"),
+            *([recipe.train.seed] if recipe.objective.head == "score" else []),
         ]
 
     def recorded_keys(self) -> Sequence[str]:
@@ -102,7 +108,8 @@ class InitCheckpoint(Stage[InitParams]):
             yield NamedFiles("model.from", source, "folder" if opaque_folder(recipe) else "chosen")
 
     def problems(self, recipe: Recipe) -> Iterator[str]:
-        return pretrained_problems(recipe, "model.from")
+        yield from pretrained_problems(recipe, "model.from")
+        yield from head_problems(recipe)
 
     def preflight(self, recipe: Recipe) -> None:
         check_model(recipe)
@@ -111,19 +118,21 @@ class InitCheckpoint(Stage[InitParams]):
         self, recipe: Recipe, inputs: Mapping[str, Manifest], context: PlanContext
     ) -> Request[InitParams]:
         model = recipe.model
+        seed = recipe.train.seed if head_of(recipe) == "score" else None
         if "parent" in inputs:
             check_length(recipe, inputs["parent"].details)
             source = Pretrained(trust_remote_code=model.trust_remote_code)
             step = (
                 model.parent.step if model.parent and inputs["parent"].stage == "weights" else None
             )
-            params = InitParams(pretrained=source, step=step)
+            params = InitParams(pretrained=source, step=step, score_head_seed=seed)
             if params.step:
                 return _from_checkpoint(recipe, params, inputs["parent"], context.store)
             return Request(params)
         if model.source:
             source, attachments = pretrained_request(recipe, "model.from", context, "model")
-            return Request(InitParams(pretrained=source), attachments, _tokenizer_options(recipe))
+            params = InitParams(pretrained=source, score_head_seed=seed)
+            return Request(params, attachments, _tokenizer_options(recipe))
         rows, tokens = model.config.get("vocab_size"), inputs["tokenizer"].metrics["vocab_size"]
         if isinstance(rows, int) and rows < tokens:
             problem = f"is {rows}, but the tokenizer has {tokens} tokens. Remove it."
@@ -131,7 +140,7 @@ class InitCheckpoint(Stage[InitParams]):
         random = RandomWeights(
             architecture=Architecture.of(recipe), seed=recipe.train.seed, dtype=model.dtype
         )
-        return Request(InitParams(random=random))
+        return Request(InitParams(random=random, score_head_seed=seed))
 
     def needs(self, recipe: Recipe, scale: Scale) -> Needs:
         """Random weights are made whole. Those of an existing model pass through part by part."""
@@ -141,6 +150,8 @@ class InitCheckpoint(Stage[InitParams]):
         if not recipe.model.source:
             return Needs(cores, TORCH_BYTES + size, size, least_memory=size, least_disk=size)
         files: float = scale.bytes_of("parent") or size
+        if head_of(recipe) == "score":  # It is written anew, with its head.
+            files *= 2
         if (parent := recipe.model.parent) and parent.step:
             # At most two copies in float32: the shards' weights, and the joined model. ZeRO's
             # shards are three times as large, and pass through the cache.
@@ -154,9 +165,10 @@ class InitCheckpoint(Stage[InitParams]):
         from weightline.ml.models.initial import copy_existing, write_probe, write_random
 
         if random := params.random:
-            model = write_random(random.architecture, random.seed, random.dtype, work)
+            scores = params.score_head_seed is not None
+            model = write_random(random.architecture, random.seed, random.dtype, work, scores)
         else:
-            model = copy_existing(params.pretrained, work)
+            model = copy_existing(params.pretrained, work, params.score_head_seed)
         parent = work.inputs.get("parent")
         if parent and parent.manifest.params.get(chat_defaults.PARAMETER):
             chat_defaults.remove_defaults(work.out.folder)  # This recipe's export gets its own.

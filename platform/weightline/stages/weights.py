@@ -9,6 +9,7 @@ from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted
 from weightline.job.task import Layout, Outcome, Result, Server, Task, Timeline
 from weightline.ml.data.pretraining.layout import require_one_sample
 from weightline.ml.models.context_length import length_of_examples, training_length
+from weightline.ml.models.heads import SCORE
 from weightline.ml.models.loading import Loading
 from weightline.ml.objectives import OBJECTIVES
 from weightline.ml.objectives.base import Objective
@@ -136,6 +137,8 @@ class Weights(Stage[TrainingParams]):
         added = _objective_of(recipe).additions(recipe, context)
         attachments = dict(added.attachments)
         lora = recipe.train.lora.settings if recipe.train.lora else None
+        if lora and recipe.objective.head == "score":  # It is new, so it is trained whole.
+            lora = lora | {"modules_to_save": sorted({*(lora.get("modules_to_save") or ()), SCORE})}
         params = TrainingParams(
             objective=recipe.train.objective,
             max_length=budget.max_length,

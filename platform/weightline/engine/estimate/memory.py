@@ -49,6 +49,8 @@ def _backward_scratch(work: Workload) -> float:
 def _loss_scratch(work: Workload) -> float:
     """The logits, their softmax, and the gradients of both."""
     dimensions, tokens = work.dimensions, work.tokens_at_once
+    if not work.cost.has_logits:
+        return 0
     if not work.cost.is_padded:
         if work.arguments.get("use_liger_kernel"):
             return 2 * dimensions.head * 4

@@ -52,7 +52,7 @@ class Sizes:
         trust = {"trust_remote_code": trust_remote_code}
         with quietly(), torch.device("meta"):
             config = AutoConfig.from_pretrained(folder, **trust)
-            model = auto_class(config.model_type).from_config(config, dtype=dtype, **trust)
+            model = auto_class(config).from_config(config, dtype=dtype, **trust)
         lists = [path for path, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
         stack = max(lists, key=lambda path: _bytes_in(model.get_submodule(path)), default=None)
         if stack is None:

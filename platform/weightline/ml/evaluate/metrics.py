@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from weightline.ml.evaluate.tasks import TaskParams, bundle_tasks, own_params
+from weightline.ml.models.heads import head_of
 from weightline.recipe.recipe import Recipe
 from weightline.store.manifest import Manifest, Metrics, Record
 
@@ -53,6 +54,11 @@ def mean_of(name: str, values: Iterable[float]) -> Metrics:
     """With its standard error. Of no values there is no metric."""
     terms = [ratio_terms(value, 1) for value in values]
     return Ratio(*map(math.fsum, zip(*terms, strict=True))).metrics(name) if terms else {}
+
+
+def preference_accuracy(leads: Iterable[float]) -> Metrics:
+    """From how far each chosen answer is ahead of the rejected one. A tie counts half."""
+    return mean_of("preference_accuracy", (float(lead > 0) if lead else 0.5 for lead in leads))
 
 
 class LeftOut(Record):
@@ -108,9 +114,11 @@ def produced(recipe: Recipe) -> list[str]:
     """
     names = []
     if recipe.data and not recipe.objective.generates:
+        writes = head_of(recipe) == "causal_lm"
         if recipe.data.validation_files or recipe.data.held_out_share:
-            names += ["validation_loss", "bits_per_byte", *recipe.objective.held_out_metrics]
-        names.append("train_bits_per_byte")
+            names += ["validation_loss", "bits_per_byte"] * writes
+            names += recipe.objective.held_out_metrics
+        names += ["train_bits_per_byte"] * writes
     tasks = {name: task.params for name, task in bundle_tasks(recipe).items()}
     tasks |= {name: own_params(recipe, task) for name, task in recipe.evaluate.tasks.items()}
     for name, task in tasks.items():

@@ -17,12 +17,15 @@ from weightline.ml.evaluate import devices
 from weightline.ml.evaluate.loss import Measure, bits_per_byte_only, score_rows, score_windows
 from weightline.ml.evaluate.metrics import tokens_of
 from weightline.ml.evaluate.samples import Prompter, answer_samples, text_after, write_samples
+from weightline.ml.evaluate.scored_rows import scored_rows
 from weightline.ml.evaluate.subject import Subject, with_tokenizer
 from weightline.ml.evaluate.suite import score_tasks
 from weightline.ml.evaluate.tasks import EvaluationParams
 from weightline.ml.evaluate.texts import held_out_windows, training_sample_tokens, training_windows
 from weightline.ml.evaluate.unseen import Unseen
+from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.loading import load_model
+from weightline.recipe.objective import Head
 from weightline.store.manifest import Metrics
 
 _CONTEXT_TOKENS = 8
@@ -73,6 +76,9 @@ def _on_rows(
         rest = subject.token_bytes, work.rank_info, work.report, subject.batch_tokens
         return score_rows(subject.model, sequences, measure, *rest)
 
+    if has_score_head(subject.model.config):
+        held_out = map(row_format.sequences, for_the_model(unseen.rows()))
+        return measure(scored_rows(subject.model, held_out, work, subject.batch_tokens))
     metrics: Metrics = {}
     if row_format.has_answers:
         trained = _first(read_examples(dataset, "train"), training_sample_tokens(dataset))
@@ -144,6 +150,9 @@ class HeldOut(Protocol):
     @property
     def rows(self) -> RowFormat | None: ...
 
+    @property
+    def head(self) -> Head: ...
+
     def measure(self, rows: Sequence[Sequence[Likelihood]]) -> Metrics: ...
 
 
@@ -177,6 +186,8 @@ def score(
 ) -> Metrics:
     """`gpus` are this rank's, and none for a job on CPUs."""
     subject = _load(params, gpus, work)
+    if has_score_head(subject.model.config) and not (objective and objective.head == "score"):
+        return {}  # It has no pairs to rank, and can do nothing else.
     if objective and objective.rows:
         metrics = _on_rows(subject, objective.rows, objective.measure, params, unseen, work)
     else:

@@ -10,6 +10,7 @@ from weightline.base.hashing import fingerprint
 from weightline.base.nested import leaves
 from weightline.base.secrets import TOKEN, URL_LOGIN, certain_secrets, names_a_credential, redact
 from weightline.base.units import format_bytes
+from weightline.ml.models.heads import has_score_head
 from weightline.recipe.objective import DEFAULT_OBJECTIVE
 from weightline.store.ancestry import source_sizes
 from weightline.store.manifest import Manifest
@@ -37,6 +38,20 @@ from transformers import pipeline
 generate = pipeline("text-generation", model="path/to/this/folder")
 print(generate([{"role": "user", "content": "Hello!"}])[0]["generated_text"][-1]["content"])
 ```"""
+_SCORE_USAGE = """\
+```python
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+model = AutoModelForSequenceClassification.from_pretrained("path/to/this/folder")
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+{inputs}
+print(model(**inputs).logits.item())  # The higher, the better the answer.
+```"""
+_SCORED_CHAT = """\
+messages = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hi!"}]
+inputs = tokenizer.apply_chat_template(messages, return_tensors="pt")"""
+_SCORED_TEXT = """\
+inputs = tokenizer("A prompt, and its answer." + tokenizer.eos_token, return_tensors="pt")"""
 _ADAPTER_NOTE = (
     "The LoRA adapter is merged into these weights. `adapter/` holds it alone, for "
     "`PeftModel.from_pretrained` on top of the model that training started from."
@@ -68,7 +83,7 @@ def model_card(
     methods = [params.get("objective"), params.get("lora") and "lora"]
     front_matter = {
         "library_name": "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "text-classification" if has_score_head(config) else "text-generation",
         "tags": ["weightline", *(tag for tag in methods if tag not in (None, DEFAULT_OBJECTIVE))],
     }
     if start and (hub := start.details.get("hub")):
@@ -89,12 +104,19 @@ def model_card(
         f"# {as_text(title.name)}",
         *(as_text(paragraph) for paragraph in _without_secrets(title.description).split("\n\n")),
         _table("Model", {name: fact for name, fact in facts.items() if fact}),
-        _CHAT_USAGE if chat.get("conversational") else _USAGE,
+        _usage(config, chat),
         _ADAPTER_NOTE if params.get("lora") else "",
         *(_training(store, weights) if trained else []),
     ]
     text = "\n\n".join(block for block in blocks if block)
     return f"{text}\n\n{_SEAL}{fingerprint(text)} -->\n"
+
+
+def _usage(config: Mapping[str, Any], chat: Mapping[str, Any]) -> str:
+    converses = chat.get("conversational")
+    if has_score_head(config):
+        return _SCORE_USAGE.format(inputs=_SCORED_CHAT if converses else _SCORED_TEXT)
+    return _CHAT_USAGE if converses else _USAGE
 
 
 def says_no_more(stored: str, card: str) -> bool:

@@ -37,6 +37,7 @@ from weightline.ml.models.files import (
     needed_files,
     pass_on,
 )
+from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.loading import WrongWeights, is_stock, quietly, some_of
 from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import in_tower
@@ -153,9 +154,12 @@ def _finish(
     _write(staged / "config.json", config)
     with quietly():
         loaded = AutoTokenizer.from_pretrained(staged, trust_remote_code=trust_remote_code)
-    stops = _read(staged / CHAT_FILE).get("stop_token_ids", [])
-    generation = generation_config(_read(trained / "generation_config.json"), loaded, stops)
-    _write(staged / "generation_config.json", generation)
+    if has_score_head(config):
+        _pad_as_scored(staged, loaded.convert_ids_to_tokens(config["pad_token_id"]))
+    else:
+        stops = _read(staged / CHAT_FILE).get("stop_token_ids", [])
+        generation = generation_config(_read(trained / "generation_config.json"), loaded, stops)
+        _write(staged / "generation_config.json", generation)
     work.report.advance()
 
     model = _load_checked(staged, work, trust_remote_code)
@@ -182,6 +186,13 @@ def _finish(
     work.out.outside_digest.add(CARD_FILE)
     work.out.details.update(context_of(model.config), model_type=model.config.model_type)
     return {"max_logit_error": max_logit_error, "parameters": model.num_parameters()}
+
+
+def _pad_as_scored(staged: Path, pad_token: str) -> None:
+    """The model finds a text's end by this token, and padding on the left would move positions."""
+    settings = _read(file := staged / "tokenizer_config.json")
+    file.unlink(missing_ok=True)  # It is a link to the tokenizer's.
+    _write(file, settings | {"pad_token": pad_token, "padding_side": "right"})
 
 
 def generation_config(

@@ -9,6 +9,7 @@ from typing import IO, Any
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.job.stage import Params, PlanContext
 from weightline.ml.models.files import PROCESSOR_FILES, read_header
+from weightline.ml.models.heads import NEW_HEAD
 from weightline.ml.models.parts import bare_name
 from weightline.ml.models.pretrained import HubFiles, Pretrained, hub_errors, locate
 from weightline.recipe.recipe import Recipe
@@ -39,7 +40,7 @@ def source_of(recipe: Recipe, start: Manifest) -> Source | None:
 
 def original_of(start: Artifact) -> Artifact:
     """A checkpoint holds only what was trained, so its own training's start stands for it."""
-    while start.manifest.params.get("step"):
+    while start.manifest.params.get("step") and not start.manifest.details.get(NEW_HEAD):
         parent = start.upstream("parent")
         if "command" in parent.manifest.params:
             break

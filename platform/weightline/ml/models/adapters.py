@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from weightline.base.errors import InputError, StageFailed
 from weightline.job.build_context import Artifact
 from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_SHARDS
+from weightline.ml.models.heads import output_layer
 from weightline.ml.models.loading import Loading, WrongWeights, load_model, quietly, some_of
 from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import in_experts
@@ -95,7 +96,7 @@ def _save_merged(base: Any, adapter: Path, folder: Path) -> None:
 
 
 def _merged(base: Any, adapter: Path) -> Any:
-    head = base.get_output_embeddings()
+    head = output_layer(base)
     was_tied = head.weight is base.get_input_embeddings().weight
     adapted = _with_adapter(base, adapter)
     if was_tied:  # Or a change to one of the two would be merged into both.

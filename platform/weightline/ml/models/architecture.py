@@ -25,9 +25,14 @@ from weightline.ml.models.dimensions import (
     heads_for,
 )
 from weightline.ml.models.files import ONLY_SAFETENSORS, WEIGHTS, WEIGHTS_INDEX
+from weightline.ml.models.heads import WRITES_NO_TEXT, has_score_head, head_of
 from weightline.ml.models.loading import auto_class, config_hazard, hub_kernels_in, quietly
 from weightline.recipe.data import DEFAULT_VOCAB_SIZE
-from weightline.recipe.library_names import causal_architectures, image_text_architectures
+from weightline.recipe.library_names import (
+    causal_architectures,
+    classifying_architectures,
+    image_text_architectures,
+)
 from weightline.recipe.model import MAX_LAYERS, recipe_reference
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.section import KeyProblems
@@ -172,12 +177,30 @@ def starting_config(recipe: Recipe, vocab_size: int) -> dict[str, Any]:
 
 def check_model(recipe: Recipe) -> None:
     """Refuse a model that can't be built, fetched or trained as the recipe says."""
+    if head_of(recipe) == "score":
+        _check_score_head(recipe)
     if Architecture.of(recipe).is_plain_depth or recipe.model.parent:
         return
     if (model := _recipes_skeleton(recipe)) is not None:
         check_length(recipe, context_of(model.config))
     if recipe.model.source and not isinstance(hub := _whole_model(recipe, "model.from"), Path):
         _check_hub_weights(recipe, hub)
+
+
+def _check_score_head(recipe: Recipe) -> None:
+    first = recipe
+    while parent := first.parent:
+        first = parent
+    if first.train.command:  # Only its export will tell.
+        return
+    model = _recipes_skeleton(first)
+    kind = "a model with its own code" if model is None else f"a {model.config.model_type} model"
+    if model is None or model.config.model_type not in classifying_architectures():
+        raise recipe.error(
+            "train.objective",
+            f"needs a score head, which transformers does not have for {kind}. "
+            "Start from another type, such as llama, qwen3 or gpt2.",
+        )
 
 
 def _skeleton_of(config: Any) -> Any:
@@ -187,7 +210,7 @@ def _skeleton_of(config: Any) -> Any:
     if (layers := getattr(config, "num_hidden_layers", None) or 0) > MAX_LAYERS:
         raise ValueError(f"num_hidden_layers is {layers}, but the most is {MAX_LAYERS:,}.")
     with quietly(), torch.device("meta"):
-        return auto_class(config.model_type).from_config(config, trust_remote_code=False)
+        return auto_class(config).from_config(config, trust_remote_code=False)
 
 
 def _sees_ahead(config: Any) -> bool:
@@ -260,6 +283,10 @@ def _pretrained_skeleton(recipe: Recipe) -> Any:
             raise refusal("which brings its own code. Read it, then set model.trust_remote_code.")
     not_causal = refusal(f"a {model_type} model that is no causal language model. Choose another.")
     has_other_head = "Classification" in str(values.get("architectures"))
+    if has_score_head(values) and len(values.get("id2label") or ()) == 1:
+        if head_of(recipe) != "score":
+            raise refusal(f"{WRITES_NO_TEXT}. Choose a causal language model.")
+        has_other_head = False
     writes_text = model_type in causal_architectures() or (
         model_type in image_text_architectures() and "text_config" in values
     )

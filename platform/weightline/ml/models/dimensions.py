@@ -7,6 +7,7 @@ import math
 import re
 from typing import Any
 
+from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.parts import (
     in_experts,
     in_one_expert,
@@ -139,7 +140,7 @@ def dimensions_of(model: Any) -> Dimensions:
         normalized=sum(per_head.get(path.rpartition(".")[2], width) for path in norms),
         norm=_kind_of_norm(next(iter(norms.values()), None)),
         activation=str(_setting(config, "hidden_act", "hidden_activation", "activation_function")),
-        tied=head is model.get_input_embeddings().weight,
+        tied=head is model.get_input_embeddings().weight or has_score_head(model.config),
         caps_logits=bool(_setting(config, "final_logit_softcapping")),
         attention_dropout=bool(_setting(config, *_DROPOUT_KEYS)),
         residual_dropout=bool(_setting(config, "resid_pdrop", "hidden_dropout", "dropout")),

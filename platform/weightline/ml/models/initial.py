@@ -25,12 +25,14 @@ from weightline.ml.models.files import (
     needed_files,
     pass_on,
 )
+from weightline.ml.models.heads import NEW_HEAD, WRITES_NO_TEXT, has_score_head
 from weightline.ml.models.loading import WrongWeights, quietly
 from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained
 from weightline.ml.models.probe import PROBE_FILE, record_probe
 from weightline.ml.models.saved_step import whole_model
+from weightline.ml.models.score_head import padding_id, write_with_score_head
 from weightline.ml.models.stored_tensor import Scratch, read_rows
 from weightline.ml.models.tensor_file import write_file
 from weightline.ml.models.tokenizer_files import check_tokens, load_tokenizer, sample_of_tokens
@@ -40,7 +42,9 @@ from weightline.store.manifest import Manifest, StoredFile
 _TABLE = re.compile(rf"(^|\.)({EMBEDDING}(_per_layer)?|{HEAD})\.(weight|bias)$")
 
 
-def write_random(architecture: Architecture, seed: int, dtype: str, work: BuildContext) -> Any:
+def write_random(
+    architecture: Architecture, seed: int, dtype: str, work: BuildContext, scores: bool = False
+) -> Any:
     tokenizer = work.inputs["tokenizer"].manifest
     special = {key: tokenizer.details.get(key) for key in SPECIAL_TOKENS}
     for key, value in special.items():
@@ -60,13 +64,19 @@ def write_random(architecture: Architecture, seed: int, dtype: str, work: BuildC
         )
         _check_embeddings(model, tokenizer)
         work.report.advance()
-        model.save_pretrained(work.out.folder, max_shard_size=SHARD_SIZE)
+        if scores:
+            model = _with_score_head(model, seed, work.out.folder, work)
+        else:
+            model.save_pretrained(work.out.folder, max_shard_size=SHARD_SIZE)
     _record_dimensions(model, work)
     return model
 
 
-def copy_existing(source: Pretrained, work: BuildContext) -> Any:
-    """Keep the very bytes of the parent recipe's export or checkpoint, a folder or a hub model."""
+def copy_existing(source: Pretrained, work: BuildContext, head_seed: int | None = None) -> Any:
+    """Keep the very bytes of the parent recipe's export or checkpoint, a folder or a hub model.
+
+    With a `head_seed`, the model must have a score head, and is written anew if it lacks one.
+    """
     given = work.inputs.get("parent") or work.inputs.get(ROLE)
     made = None
     if given and (saved := work.options.get("checkpoint")):
@@ -82,14 +92,34 @@ def copy_existing(source: Pretrained, work: BuildContext) -> Any:
         stored = {name: file for name, file in stored.items() if (grown / name).is_symlink()}
         folder, model = grown, _load(grown, source, work)
     _check_embeddings(model, work.inputs["tokenizer"].manifest)
-    names = needed_files(folder, "model", source.trust_remote_code)
     # What the export takes over from a parent's, or from an adapter's base.
+    beside = (CHAT_FILE, TEMPLATE_FILE, *PROCESSOR_FILES)
+    if head_seed is None:
+        if has_score_head(model.config):
+            raise InputError(f"model.from is {WRITES_NO_TEXT}. Name a causal language model.")
+    elif not _is_ready_to_score(model, work):
+        model = _with_score_head(model, head_seed, scoring := work.scratch / "scoring", work)
+        link_into(scoring, folder, [name for name in beside if (folder / name).exists()])
+        folder, stored = scoring, {}
+    names = needed_files(folder, "model", source.trust_remote_code)
     if "parent" in work.inputs or "merged" in work.out.details:
-        beside = (CHAT_FILE, TEMPLATE_FILE, *PROCESSOR_FILES)
         names = [*names, *(name for name in beside if (folder / name).exists())]
     pass_on(folder, names, stored, work.out)
     _record_dimensions(model, work)
     return model
+
+
+def _is_ready_to_score(model: Any, work: BuildContext) -> bool:
+    pad = model.config.get_text_config().pad_token_id
+    return has_score_head(model.config) and pad == padding_id(work.inputs["tokenizer"].manifest)
+
+
+def _with_score_head(model: Any, seed: int, folder: Path, work: BuildContext) -> Any:
+    """Made here, the head is the same for every rank, strategy and attempt of the training."""
+    pad = padding_id(work.inputs["tokenizer"].manifest)
+    write_with_score_head(model, seed, pad, folder, work.report.advance)
+    work.out.details[NEW_HEAD] = not has_score_head(model.config)
+    return _load(folder, Pretrained(), work)
 
 
 def write_probe(model: Any, work: BuildContext) -> None:

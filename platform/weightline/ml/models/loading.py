@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from weightline.base.errors import InputError, StageFailed, require_extra
 from weightline.job.build_context import RankInfo
 from weightline.job.stage import Params
+from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.kernels_internals import only_requested_kernels
 from weightline.ml.models.parts import in_tower
 from weightline.recipe.library_names import image_text_architectures
@@ -89,10 +90,9 @@ def load_model(
         config = json.loads((folder / "config.json").read_bytes())
         if fault := config_hazard(config, trust_remote_code):
             raise InputError(f"The model's {fault}")
-    model_type = config.get("model_type") if isinstance(config, dict) else None
     try:
         with quietly(), only_requested_kernels(attn_implementation, trust_remote_code):
-            model, found = (model_class or auto_class(model_type)).from_pretrained(
+            model, found = (model_class or auto_class(config)).from_pretrained(
                 folder,
                 dtype=dtype,
                 attn_implementation=attn_implementation,
@@ -134,10 +134,21 @@ def _is_spare(tensor: str, model: Any) -> bool:
     return tensor.startswith(("mtp.", "model.mtp."))
 
 
-def auto_class(model_type: Any) -> Any:
-    """What loads it for text. Of some models, such as Qwen3.5, that leaves the towers out."""
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+def auto_class(config: Any) -> Any:
+    """What loads it for text. Of some models, such as Qwen3.5, that leaves the towers out.
 
+    `config` is a model's, or what its config.json holds.
+    """
+    from transformers import (
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+        AutoModelForSequenceClassification,
+    )
+
+    if has_score_head(config):
+        return AutoModelForSequenceClassification
+    is_read = isinstance(config, dict)
+    model_type = config.get("model_type") if is_read else getattr(config, "model_type", None)
     needs_towers = str(model_type) in image_text_architectures()
     return AutoModelForImageTextToText if needs_towers else AutoModelForCausalLM
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightline.ml.models.context_length import context_of
+from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.parts import in_experts
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ PROBE_FILE = "probe.safetensors"
 
 _CHOICES = "choices."
 _ROWS, _LENGTH, _COLUMNS = 4, 16, 512
+_SCORED_ROWS = 16
 _USUAL_LAYERS = 32
 _TF32_EPSILON = 2.0**-10
 # Allowed error, as a share of the logits' spread. Unrelated weights are off by about 1.4.
@@ -41,7 +43,8 @@ def record_probe(model: Any, vocab_size: int) -> dict[str, "Tensor"]:
 
     length = min(_LENGTH, context_of(_config_of(model))["max_length"] or _LENGTH)
     generator = torch.Generator().manual_seed(0)
-    input_ids = torch.randint(vocab_size, (_ROWS, length), generator=generator)
+    rows = _SCORED_ROWS if has_score_head(_config_of(model)) else _ROWS
+    input_ids = torch.randint(vocab_size, (rows, length), generator=generator)
     columns = torch.randperm(vocab_size, generator=generator)[:_COLUMNS].clone()
     asked = {"input_ids": input_ids, "columns": columns}
     logits, epsilon, choices = _run(model, asked)
@@ -101,5 +104,8 @@ def _run(model: Any, probe: Mapping[str, "Tensor"]) -> tuple["Tensor", float, li
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # It would hide `topk`.
             stack.enter_context(routing)
         logits = model(input_ids=probe["input_ids"].to(device), use_cache=False).logits
-    logits = logits[..., probe["columns"].to(logits.device)].float().cpu().contiguous()
-    return logits, max(epsilons), routing.choices
+    if has_score_head(_config_of(model)):  # Beside their negatives, an offset counts as an error.
+        logits = torch.cat([logits, -logits]).T
+    else:
+        logits = logits[..., probe["columns"].to(logits.device)]
+    return logits.float().cpu().contiguous(), max(epsilons), routing.choices

@@ -63,7 +63,7 @@ def join_shards(saved: Artifact, trust_remote_code: bool, work: BuildContext) ->
     with quietly(), torch.device("meta"):
         trust = {"trust_remote_code": trust_remote_code}
         config = AutoConfig.from_pretrained(checkpoint, **trust)
-        model = auto_class(config.model_type).from_config(config, **trust)
+        model = auto_class(config).from_config(config, **trust)
     if (checkpoint / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(checkpoint)
     if in_zero:

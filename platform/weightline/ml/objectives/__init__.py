@@ -15,6 +15,7 @@ _NAMES = (
     "dpo",
     "grpo",
     "kto",
+    "reward",
 )
 
 

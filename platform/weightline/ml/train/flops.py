@@ -61,7 +61,7 @@ def _attention(work: Workload, sequences: Sequences) -> float:
 
 
 def _head(work: Workload, sequences: Sequences) -> float:
-    return 2 * work.dimensions.head * sequences.scored
+    return 2 * work.dimensions.head * sequences.scored * work.cost.has_logits
 
 
 def _adapter(work: Workload) -> float:

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from weightline.base.errors import InputError, raise_together, suggest
 from weightline.ml.models.files import ADAPTER_CONFIG
+from weightline.ml.models.heads import has_score_head, output_layer
 from weightline.ml.models.parts import (
     TOWER,
     in_experts,
@@ -36,7 +37,8 @@ def lora_config(settings: dict[str, Any], model: Any) -> Any:
     # GPT-2's layers hold their weights transposed.
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     settings = _with_experts(_without_towers(settings, model), model)
-    return LoraConfig(**{"task_type": "CAUSAL_LM", "fan_in_fan_out": transposed, **settings})
+    task = "SEQ_CLS" if has_score_head(model.config) else "CAUSAL_LM"
+    return LoraConfig(**{"task_type": task, "fan_in_fan_out": transposed, **settings})
 
 
 def add_dropout(trainer: Any, settings: dict[str, Any] | None) -> None:
@@ -86,7 +88,7 @@ def _with_experts(settings: dict[str, Any], model: Any) -> dict[str, Any]:
     shapes = {path: whole_shape(each) for path, each in model.named_parameters()}
     if settings["target_modules"] != "all-linear" or not any(map(in_experts, shapes)):
         return settings
-    excluded, head = settings.get("exclude_modules"), model.get_output_embeddings()
+    excluded, head = settings.get("exclude_modules"), output_layer(model)
     whole = settings.get("modules_to_save")
     linears = [
         path
@@ -153,7 +155,7 @@ def with_token_rows(
 ) -> dict[str, Any]:
     """The adapter's settings, with these rows of each table that it would leave frozen."""
     paths = {module: path for path, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_layer(model)
     frozen = [paths[table] for table in (embedding, head) if not _trains(lora, paths[table])]
     if not shards_weights(strategy):
         return {**lora, "trainable_token_indices": {path: list(rows) for path in frozen}}

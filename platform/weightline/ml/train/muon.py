@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from weightline.ml.models.heads import output_layer
 from weightline.ml.train.device import cpu_has_bf16
 
 
 def make_muon(trainer: Any) -> torch.optim.Optimizer:
     model, given = trainer.model, trainer.args
     tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
-    ends = {id(p) for each in (*tables, model.get_output_embeddings()) for p in each.parameters()}
+    ends = {id(p) for each in (*tables, output_layer(model)) for p in each.parameters()}
     decaying = set(trainer.get_decay_parameter_names(model))
     matrices: list[Any] = []
     decayed: list[Any] = []

@@ -32,6 +32,8 @@ class Cost:
     further_passes: int = 0
     """Those of the trained model that need no gradients."""
     generates: bool = False
+    has_logits: bool = True
+    """False where the model gives one score for a whole sequence."""
     uses: int = 1
     """How often a sequence is trained on, once it has been written and has had those passes."""
 

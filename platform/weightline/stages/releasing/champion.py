@@ -12,6 +12,7 @@ from weightline.job.observer import Observer
 from weightline.job.stage import PlanContext, Variant
 from weightline.ml.evaluate.metrics import tokens_of
 from weightline.ml.models.context_length import context_of
+from weightline.ml.models.heads import NEW_HEAD
 from weightline.recipe.recipe import ProjectView, Recipe
 from weightline.runtime.lease import building
 from weightline.stages.evaluation import compared_with
@@ -157,7 +158,7 @@ def _parent(store: Store, export: Manifest) -> Input | None:
     if start.params.get("random") or "command" in start.params:  # Or in a trainer's own format.
         return None
     # An export has the parent's own chat template, and one evaluation serves if it is champion too.
-    copied = start.inputs.get("parent")
+    copied = None if start.details.get(NEW_HEAD) else start.inputs.get("parent")
     return copied if copied and copied.role == "hf_export" else start.as_input()
 
 

@@ -10,6 +10,7 @@ from weightline.job.build_context import Artifact
 from weightline.ml.export.card import CARD_FILE, UNTITLED, Title
 from weightline.ml.export.published import rewritten_files
 from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
+from weightline.ml.models.heads import has_score_head
 
 _LIBRARIES = ("torch", "transformers", "accelerate")
 _CONFIG, _TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
@@ -60,6 +61,16 @@ def _interface(files: dict[str, bytes]) -> dict[str, Any]:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
+    text = Schema([ColSpec("string")])
+    if has_score_head(_json(files, _CONFIG)):
+        scored = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
+        # The text is to be rendered already, and a pipeline would squash the score.
+        converses = bool(_json(files, CHAT_FILE).get("conversational"))
+        return {
+            "task": "text-classification",
+            "signature": ModelSignature(text, scored),
+            "model_config": {"function_to_apply": "none", "add_special_tokens": not converses},
+        }
     has_template = TEMPLATE_FILE in files or _json(files, _TOKENIZER_CONFIG).get("chat_template")
     if _json(files, CHAT_FILE).get("conversational", has_template):
         settings = {
@@ -68,7 +79,6 @@ def _interface(files: dict[str, bytes]) -> dict[str, Any]:
             "do_sample": bool(_json(files, "generation_config.json").get("do_sample")),
         }
         return {"task": "llm/v1/chat", "model_config": settings}
-    text = Schema([ColSpec("string")])
     return {"task": "text-generation", "signature": ModelSignature(text, text)}
 
 

@@ -15,7 +15,7 @@ from weightline.ml.evaluate.metrics import (
     why_unscored,
 )
 from weightline.recipe.recipe import Recipe
-from weightline.recipe.release import Limit
+from weightline.recipe.release import Limit, NoWorseThan
 from weightline.store.manifest import Manifest, Metrics, Record
 
 Rival = Literal["champion", "parent"]
@@ -76,12 +76,18 @@ def gates_of(recipe: Recipe) -> list[Gate]:
     for metric, text in release.require.items():
         name = name_for(metric, "limit")
         gates[name] = Gate(name, metric, f"{metric} must be {text}.", limit=Limit.parse(text))
-    tolerances = release.no_worse_than.tolerance if release.no_worse_than else {}
-    for metric, tolerance in tolerances.items():
+    for metric, tolerance in _tolerances(release.no_worse_than, recipe).items():
         name, rival = name_for(metric, "no_worse"), release.rival_alias
         description = f"{metric} must be no worse than that of @{rival}, within {tolerance:g}."
         gates[name] = Gate(name, metric, description, tolerance=tolerance)
     return list(gates.values())
+
+
+def _tolerances(gate: NoWorseThan | None, recipe: Recipe) -> dict[str, float]:
+    """A score head has no bits per byte, so by default its objective's first metric stands in."""
+    if gate and "tolerance" not in gate.model_fields_set and recipe.objective.head == "score":
+        return dict.fromkeys(recipe.objective.held_out_metrics[:1], 0.0)
+    return gate.tolerance if gate else {}
 
 
 def gate_problems(recipe: Recipe) -> Iterator[str]:

@@ -19,17 +19,23 @@ MAY_NAME_THEM = (
     "platform/weightline/recipe/objective.py",  # The default.
     "platform/weightline/engine/importers/",  # They map other tools' names.
 )
+ALSO_METRICS = {"reward"}
+"""These count only where they are imported, set as a name, or compared with an objective."""
 
 
 def names_in(source):
     """The objectives that a module imports, spells as a value, or lists in a text."""
     found = set()
     for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare) and "objective" in ast.unparse(node):
+            found |= {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
+        elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "name":
+            found |= {getattr(node.value, "value", None)}
         if isinstance(node, ast.ImportFrom) and "ml.objectives" in (node.module or ""):
             found |= {node.module.rpartition(".")[2], *(each.name for each in node.names)}
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            named = OBJECTIVES.keys() & re.findall(r"\w+", node.value)
-            found |= named if len(named) > 1 else {node.value}
+            named = (OBJECTIVES.keys() - ALSO_METRICS) & set(re.findall(r"\w+", node.value))
+            found |= named if len(named) > 1 else {node.value} - ALSO_METRICS
     return found & OBJECTIVES.keys()
 
 
@@ -37,6 +43,8 @@ def names_in(source):
     ("source", "names"),
     [
         ('if recipe.train.objective == "dpo": pass', {"dpo"}),
+        ('if objective.name in ("reward",): pass', {"reward"}),
+        ('if "reward" in curves: pass', set()),
         ('RATES = {"sft": 1}', {"sft"}),
         ('fail(f"{key} is for sft or grpo")', {"sft", "grpo"}),
         ("from weightline.ml.objectives import dpo", {"dpo"}),

@@ -112,6 +112,12 @@ class ExampleEncoder:
         prompt = self.opened(str(example.prompt))
         return [Turn(prompt, self.ended(str(reply)), self._eos) for reply in example.replies]
 
+    def whole_texts(self, example: Example, conversations: list[Conversation]) -> list[str]:
+        """Each reply with its prompt, and with all that the template writes after it."""
+        if conversations:
+            return list(map(self.chat.text, conversations))
+        return [turn.prompt + turn.reply for turn in self.last_turns(example, [])]
+
     def prompt_ids(self, prompt: str) -> list[int]:
         """They leave room for at least one token of an answer."""
         if len(ids := self.ids("", prompt)) >= self.params.max_length:

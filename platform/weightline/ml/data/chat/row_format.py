@@ -51,6 +51,7 @@ class Likelihood(NamedTuple):
     """How likely a model finds the trained tokens of one of a row's sequences."""
 
     log_probability: float
+    """Or a score head's score. Like these, two scores differ by the log of their odds."""
     tokens: int
     is_wanted: bool
 

@@ -11,6 +11,7 @@ from transformers.integrations.liger import apply_liger_kernel
 from transformers.utils import is_liger_kernel_available
 
 from weightline.base.errors import InputError
+from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.loading import is_stock
 from weightline.ml.models.parts import in_experts
 from weightline.ml.train.setup import Setup
@@ -63,7 +64,8 @@ def _drop_hub_kernels(model: Any) -> None:
 
 
 def _can_try(model: Any) -> bool:
-    return is_stock(model) and model.config.model_type in LIGER and is_liger_kernel_available()
+    is_known = is_stock(model) and model.config.model_type in LIGER
+    return is_known and not has_score_head(model.config) and is_liger_kernel_available()
 
 
 def has_liger(model: Any) -> bool:

@@ -76,7 +76,8 @@ def shard_for_training(trainer: Any, mesh: DeviceMesh, on_progress: Callable[[],
     settle_fsdp_dtypes(model)
     _keep_parameters_of_optimizer(trainer)
     # Each token gathers the layers, so a rank whose completions have ended must go on with them.
-    model.generate = functools.partial(model.generate, synced_gpus=True)
+    if hasattr(model, "generate"):
+        model.generate = functools.partial(model.generate, synced_gpus=True)
     if mesh.ndim == 2:
         _reduce_across_nodes_once_a_step(trainer)
 

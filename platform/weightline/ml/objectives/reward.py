@@ -1,0 +1,115 @@
+"""A reward model: it learns to give the chosen answer of a pair a higher score than the other."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from weightline.ml.data.chat.example import Example
+from weightline.ml.data.chat.preferences import SIDES, Pairs, pair_within
+from weightline.ml.data.chat.row_format import Encoded, Likelihood, StoredRow
+from weightline.ml.evaluate.metrics import mean_of, preference_accuracy
+from weightline.ml.objectives.base import Objective, Plots, Result, with_validation
+from weightline.ml.train.flops import Sequences
+from weightline.ml.train.setup import Setup
+from weightline.ml.train.workload import Cost
+from weightline.recipe.objective import LearningRates
+from weightline.store.manifest import Metrics
+
+if TYPE_CHECKING:
+    from weightline.ml.data.chat.encoding import ExampleEncoder
+    from weightline.ml.data.chat.turns import Conversation
+
+_PROMPT_LENGTHS = "prompt_lengths"
+
+
+class WholePairs(Pairs):
+    """Each side is one text, tokenized in one go, as it is when the finished model is asked."""
+
+    def tokenize(
+        self, example: Example, conversations: list[Conversation], encoder: ExampleEncoder
+    ) -> Encoded:
+        turns = encoder.last_turns(example, conversations)
+        texts = [encoder.ids("", text) for text in encoder.whole_texts(example, conversations)]
+        places = zip(encoder.prompt_ids(turns[0].prompt), *texts, strict=False)
+        prompt = [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, places)]
+        better, worse = (ids[len(prompt) :] for ids in texts)
+        encoded = pair_within(encoder.params.max_length, prompt, better, worse)
+        return encoded._replace(ends=frozenset(turn.end for turn in turns))
+
+
+class Reward(Objective):
+    name = "reward"
+    title = "Reward model"
+    config_class = "trl.trainer.reward_config.RewardConfig"
+    own_keys = ("eos_token",)
+    own_columns = tuple(SIDES)
+    learning_rates = LearningRates(whole_model=1e-5, lora=1e-4)
+    head = "score"
+    rows = WholePairs()
+    results: ClassVar = {"validation_accuracy": Result("Validation accuracy", "{:.1%}")}
+    held_out_metrics = ("preference_accuracy", "preference_loss")
+
+    def cost(self, arguments: Mapping[str, Any]) -> Cost:
+        return Cost(is_padded=True, sequences_per_row=2, has_logits=False)
+
+    def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
+        return Sequences.of(batch["attention_mask"].sum(-1).tolist(), 0)
+
+    def tokens_in(self, batch: Mapping[str, Any]) -> int:
+        """A pair's prompt is there twice, but counts once."""
+        return int(batch["attention_mask"].sum() - batch[_PROMPT_LENGTHS].sum())
+
+    def make_trainer(self, setup: Setup) -> Any:
+        import torch
+        from trl import RewardConfig, RewardTrainer
+
+        from weightline.ml.train.trl_internals import TakesTokenizedRows
+
+        class Trainer(TakesTokenizedRows, RewardTrainer):
+            final_metrics: ClassVar = {"eval_accuracy": "validation_accuracy"}
+
+            def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+                given = {key: each for key, each in inputs.items() if key != _PROMPT_LENGTHS}
+                return super().compute_loss(model, given, *args, **kwargs)
+
+        # TRL averages the batches' accuracies, which is exact only if the batches have one size.
+        eval_batch = setup.work.options["arguments"].get("per_device_eval_batch_size", 1)
+        arguments = RewardConfig(
+            **setup.arguments | {"per_device_eval_batch_size": eval_batch},
+            train_sampling_strategy="sequential",
+            max_length=None,
+        )
+        trainer = Trainer(
+            **setup.trl_parts(),
+            args=arguments,
+            train_dataset=setup.training_rows(),
+            eval_dataset=setup.validation_rows(),
+        )
+        padded = trainer.data_collator
+
+        def collate(rows: list[StoredRow]) -> dict[str, Any]:
+            sides = self.rows.answers
+            whole = [{side: row["prompt_ids"] + row[side] for side in sides} for row in rows]
+            lengths = torch.tensor([len(row["prompt_ids"]) for row in rows])
+            return {**padded(whole), _PROMPT_LENGTHS: lengths}
+
+        trainer.data_collator = collate
+        return trainer
+
+    def measure(self, rows: Sequence[Sequence[Likelihood]]) -> Metrics:
+        """The loss is the training's: minus the log of the sigmoid of the chosen answer's lead."""
+        leads = [chosen.log_probability - rejected.log_probability for chosen, rejected in rows]
+        losses = (max(-lead, 0) + math.log1p(math.exp(-abs(lead))) for lead in leads)
+        return preference_accuracy(leads) | mean_of("preference_loss", losses)
+
+    def plots(self, curves: Collection[str]) -> Plots:
+        return super().plots(curves) | {
+            "Accuracy": with_validation("accuracy"),
+            "Margin": with_validation("margin"),
+        }
+
+
+OBJECTIVE = Reward()
