@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from weightline.base.errors import suggest
+from weightline.recipe.model import recipe_reference
 from weightline.recipe.section import KeyProblems, Section, Strings
 
 
@@ -91,6 +92,16 @@ BUILT_IN: dict[str, type[Weighted]] = {
 }
 CHECK_MATH = ("accuracy", "length", "cosine")
 RUN_CODE = ("code", "binary_code", "ioi_code", "cf_code")
+_OTHER_KINDS = "Name your own as FILE.py:FUNCTION, or a reward model as recipe:NAME."
+
+
+def is_model(name: str) -> bool:
+    """Whether a known reward is another recipe's model."""
+    return name not in BUILT_IN and _settings_type(name) is not Own
+
+
+def is_own(name: str) -> bool:
+    return _settings_type(name) is Own
 
 
 def _settings_type(name: str) -> type[Weighted]:
@@ -99,8 +110,10 @@ def _settings_type(name: str) -> type[Weighted]:
     file, _, function = name.rpartition(":")
     if file.endswith(".py") and function.isidentifier():
         return Own
+    if recipe_reference(name):
+        return Weighted
     hint = "" if {":", "."} & set(name) else f"{suggest(name, BUILT_IN)} "
-    raise KeyProblems({name: f"is not a known reward. {hint}Name your own as FILE.py:FUNCTION."})
+    raise KeyProblems({name: f"is not a known reward. {hint}{_OTHER_KINDS}"})
 
 
 def _rewards(values: Any) -> Any:
@@ -134,7 +147,7 @@ Rewards = Annotated[
         {
             "type": "object",
             "properties": {name: _schema(settings) for name, settings in BUILT_IN.items()},
-            "patternProperties": {r"\.py:\w+$": _schema(Own)},
+            "patternProperties": {r"\.py:\w+$": _schema(Own), "^recipe:[^:]+$": _schema(Weighted)},
             "additionalProperties": False,
         }
     ),

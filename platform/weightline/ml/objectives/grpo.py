@@ -38,6 +38,7 @@ from weightline.ml.rewards.signal import require_judgeable_rows, require_reachab
 from weightline.ml.rewards.spec import (
     needed_columns,
     recipe_columns,
+    reward_models,
     reward_problems,
     reward_request,
     reward_variables,
@@ -57,9 +58,9 @@ from weightline.ml.train.settings import budget_of
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.vllm_progress import awaiting_vllm
 from weightline.ml.train.workload import Cost
-from weightline.recipe.objective import LearningRates
+from weightline.recipe.objective import FurtherModel, LearningRates
 from weightline.recipe.recipe import Recipe
-from weightline.recipe.rewards import BUILT_IN
+from weightline.recipe.rewards import is_own
 
 if TYPE_CHECKING:
     from weightline.ml.data.chat.encoding import ExampleEncoder
@@ -166,8 +167,11 @@ class Grpo(Objective):
         completions = arguments.get("num_generations") or DEFAULT_NUM_GENERATIONS
         return completions * (arguments.get("num_iterations") or 1)
 
+    def further_models(self, train: Any) -> Mapping[str, FurtherModel]:
+        return reward_models(train.rewards)
+
     def named_files(self, recipe: Recipe) -> Iterator[NamedFiles]:
-        for name in (each for each in recipe.train.rewards if each not in BUILT_IN):
+        for name in filter(is_own, recipe.train.rewards):
             try:
                 code = OwnCode(recipe, name)
                 paths, left_out = code.paths, code.left_out
@@ -223,7 +227,7 @@ class Grpo(Objective):
             require_judgeable_rows(params.rewards, work)
         given = vllm.connect_vllm(setup.arguments, params.max_length, work)
         generation = Generation.of(params.arguments, params.global_batch_size)
-        rewards = load_rewards(params.rewards, work.options["rewards"], work)
+        rewards = load_rewards(params.rewards, work.options["rewards"], work, params.loading)
         arguments = GRPOConfig(
             **_whole_validation_groups(trl_generation_arguments(given, params.global_batch_size)),
             reward_weights=[reward.weight for reward in rewards],

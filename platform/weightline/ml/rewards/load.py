@@ -14,11 +14,13 @@ from typing import Any
 from weightline.base.errors import InputError, StageFailed, suggest
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.own_function import OwnFunction
+from weightline.ml.models.loading import Loading
 from weightline.ml.rewards import sandbox as sandboxes
 from weightline.ml.rewards.spec import TRAINER_ARGUMENTS
 from weightline.recipe.rewards import BUILT_IN, CHECK_MATH, RUN_CODE, Sandbox
 
 _MOST_UNJUDGED = 1000
+_USUAL_LOADING = Loading()
 
 
 class OwnReward(OwnFunction):
@@ -74,9 +76,15 @@ class _Verdicts:
 
 
 def load_rewards(
-    params: Mapping[str, Any], options: Mapping[str, Any], work: BuildContext
+    params: Mapping[str, Any],
+    options: Mapping[str, Any],
+    work: BuildContext,
+    loading: Loading = _USUAL_LOADING,
 ) -> list[Reward]:
-    """`params` and `options` are those of `reward_request`."""
+    """`params` and `options` are those of `reward_request`. `loading` is for reward models."""
+    models = options.get("models", {})
+    params = {models.get(key, key): entry for key, entry in params.items()}
+    inputs = {name: role for role, name in models.items()}
     short_names = Counter(name.rpartition(":")[2] for name in params)
     rewards, verdicts = [], _Verdicts(len(params))
     for name, entry in sorted(params.items()):
@@ -84,6 +92,10 @@ def load_rewards(
         score: Callable[..., Scores]
         if name in BUILT_IN:
             score = _built_in(name, options)
+        elif name in inputs:
+            from weightline.ml.rewards.reward_model import RewardModel
+
+            score = RewardModel(name, work.inputs[inputs[name]], loading, work)
         else:
             score = OwnReward(name, work.inputs[entry["role"]].folder(), entry["file"], "reward")
         settings = entry["settings"] | options.get("settings", {}).get(name, {})

@@ -1,14 +1,16 @@
 """What a recipe's rewards, and their files, add to the request for weights. It runs none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from weightline.base.errors import InputError, require_extra
 from weightline.job.stage import PlanContext
 from weightline.ml.data.own_code import OwnCode
+from weightline.ml.models.heads import head_of
 from weightline.recipe.keyed_variables import keyed_variables
+from weightline.recipe.objective import FurtherModel
 from weightline.recipe.recipe import Recipe
-from weightline.recipe.rewards import BUILT_IN, CHECK_MATH, RUN_CODE
+from weightline.recipe.rewards import BUILT_IN, CHECK_MATH, RUN_CODE, is_model, is_own
 from weightline.store.manifest import StoredFile
 
 TRAINER_ARGUMENTS = frozenset(
@@ -28,7 +30,24 @@ _VERSIONS = {"length": 2, "cosine": 2}
 """Raise a reward's when it would give another value. Only its own trainings then run again."""
 
 
+def reward_models(names: Iterable[str]) -> dict[str, FurtherModel]:
+    """Those of these rewards that are models, by the names of their inputs.
+
+    Ranks score different numbers of batches, so each holds them whole.
+    """
+    return {
+        "reward_model" + f"_{number}" * (number > 1): FurtherModel(
+            f"train.rewards.{name}", name, is_sharded=False
+        )
+        for number, name in enumerate(sorted(filter(is_model, names)), start=1)
+    }
+
+
 def reward_problems(recipe: Recipe) -> Iterator[str]:
+    for each in reward_models(recipe.train.rewards).values():
+        if each.link and head_of(recipe.other(each.link.name)) != "score":
+            fix = "Name a recipe whose train.objective is reward."
+            yield recipe.problem(each.key, f"is a model that writes text and scores none. {fix}")
     sandbox = recipe.train.sandbox
     for name, reward in recipe.train.rewards.items():
         subject = f"{recipe.place('train.rewards')}: the reward {name}"
@@ -42,7 +61,7 @@ def reward_problems(recipe: Recipe) -> Iterator[str]:
                 )
             elif name in RUN_CODE and sandbox and sandbox.kind == "e2b":
                 require_extra("e2b", "e2b", subject)
-            elif name not in BUILT_IN:
+            elif is_own(name):
                 OwnCode(recipe, name).columns(reward.model_extra or {}, TRAINER_ARGUMENTS)
         except InputError as error:
             yield str(error)
@@ -55,26 +74,33 @@ def reward_request(
     params: dict[str, Any] = {}
     attachments: dict[str, list[StoredFile]] = {}
     unkeyed = {}
+    inputs = {each.source: role for role, each in reward_models(recipe.train.rewards).items()}
     for name, reward in sorted(recipe.train.rewards.items()):
         settings = reward.model_dump(mode="json", exclude={"weight"})
-        params[name] = entry = {"weight": reward.weight, "settings": settings}
+        # A model is keyed by its digest, so its recipe may be renamed.
+        params[inputs.get(name, name)] = entry = {"weight": reward.weight, "settings": settings}
         if name in _VERSIONS:
             entry["version"] = _VERSIONS[name]
         if name in BUILT_IN:
             unkeyed[name] = {key: settings.pop(key) for key in _UNKEYED & settings.keys()}
-        else:
+        elif is_own(name):
             code, role = OwnCode(recipe, name), f"reward_code_{len(attachments)}"
             attachments[role] = code.pin(context.local_files)
             columns = sorted(code.columns(settings, TRAINER_ARGUMENTS))
             entry |= {"role": role, "file": code.entry, "columns": columns}
     sandbox = recipe.train.sandbox
-    options = {"sandbox": sandbox and sandbox.model_dump(mode="json"), "settings": unkeyed}
+    options: dict[str, Any] = {
+        "sandbox": sandbox and sandbox.model_dump(mode="json"),
+        "settings": unkeyed,
+    }
+    if inputs:
+        options["models"] = {role: name for name, role in inputs.items()}
     return params, attachments, options
 
 
 def reward_variables(recipe: Recipe) -> dict[str, str] | None:
     """Only the user's own rewards may read `compute.env`."""
-    has_own = recipe.train.rewards.keys() - BUILT_IN.keys()
+    has_own = any(map(is_own, recipe.train.rewards))
     return keyed_variables(recipe, "weights") if has_own else None
 
 
@@ -82,7 +108,7 @@ def recipe_columns(recipe: Recipe) -> dict[str, set[str]]:
     """The same as `needed_columns`, for the stages that come before any request for weights."""
     return {
         name: set(_COLUMNS.get(name, ()))
-        if name in BUILT_IN
+        if not is_own(name)
         else set(OwnCode(recipe, name).columns(reward.model_extra or {}, TRAINER_ARGUMENTS))
         for name, reward in recipe.train.rewards.items()
     }

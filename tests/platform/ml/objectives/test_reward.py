@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from support.lab import merged
 from support.resuming import whole_and_resumed
-from support.rows import said
+from support.rows import jsonl, said
 from support.stages import TINY_LLAMA, Workshop
 from support.tuning import ANSWERS, PAIRS, train_here
 from weightline.base.errors import InputError
@@ -18,6 +18,7 @@ from weightline.ml.models.heads import require_text_model
 from weightline.ml.models.loading import load_model
 from weightline.ml.models.probe import compare_with_probe, record_probe
 from weightline.ml.models.score_head import scores_of
+from weightline.ml.rewards.reward_model import Renderer, RewardModel
 from weightline.stages import stage_named
 from weightline.stages.releasing.verdict import gate_problems, gates_of
 
@@ -200,3 +201,62 @@ def test_a_champion_is_compared_by_accuracy_unless_the_recipe_says_otherwise(sho
 
     [problem] = gate_problems(recipe_of(shop, {"release": {"require": {"bits_per_byte": "< 1"}}}))
     assert "will not have" in problem
+
+
+def policy_of(shop, rewards, **data):
+    """It has another tokenizer than the reward model, and another template or none."""
+    train = {"objective": "grpo", "rewards": rewards, "num_generations": 2, "max_steps": 1}
+    sections = {"data": {"files": "answers.jsonl", **data}, "tokenizer": {"vocab_size": 280}}
+    return recipe_of(shop, sections, "policy", **train, max_completion_length=6)
+
+
+@pytest.mark.parametrize(
+    "sections", [{}, CHAT, {"train": {"eos_token": "?"}}], ids=["plain", "chat", "own end"]
+)
+def test_a_completion_is_rendered_as_a_training_row_was(tmp_path, sections):
+    shop = Workshop(tmp_path)
+    odd = [" a b", "\n\nc ", "<|endoftext|>d", "é\r\nf", "<think>g</think>h"]
+    pairs = [
+        {"prompt": f"Say {n} ", "chosen": text, "rejected": "no"} for n, text in enumerate(odd)
+    ]
+    shop.write("pairs.jsonl", jsonl(pairs))
+    recipe = recipe_of(shop, merged(sections, {"data": {"validation": 0}}), max_steps=1)
+    export = train_here(shop, recipe, "hf_export")
+
+    render = Renderer("recipe:rm", export.folder(), export.read_json("chat.json"))
+
+    rows = read_examples(shop.build(recipe, "dataset"), "train")
+    stored = sorted(row["prompt_ids"] + row["chosen_ids"] for row in rows)
+    assert sorted(render(each["prompt"], each["chosen"]) for each in pairs) == stored
+
+
+def test_grpo_is_rewarded_with_the_exports_own_scores_and_keyed_by_its_digest(shop, monkeypatch):
+    calls, score = [], RewardModel.__call__
+
+    def recording(self, prompts, texts):
+        calls.append((prompts, texts, score(self, prompts, texts)))
+        return calls[-1][2]
+
+    monkeypatch.setattr(RewardModel, "__call__", recording)
+    export = train_here(shop, recipe_of(shop, CHAT), "hf_export")
+
+    weights = train_here(shop, policy_of(shop, {"recipe:rm": 2})).manifest
+
+    [(prompts, texts, given)] = calls
+    pairs = [{"prompt": p, "chosen": t, "rejected": t} for p, t in zip(prompts, texts, strict=True)]
+    assert given == pytest.approx(as_a_user(export, pairs)[1][::2].tolist(), abs=1e-5)
+    assert weights.metrics["final_reward"] == pytest.approx(2 * sum(given) / 4, abs=1e-5)
+    assert weights.inputs["reward_model"].digest == export.manifest.digest
+    assert "rewards/rm/mean" in str(shop.events)
+    recipe_of(shop, CHAT, "renamed")
+    assert train_here(shop, policy_of(shop, {"recipe:renamed": 2})).manifest.key == weights.key
+    recipe_of(shop, CHAT, "renamed", seed=1)
+    assert train_here(shop, policy_of(shop, {"recipe:renamed": 2})).manifest.key != weights.key
+
+
+def test_a_model_that_writes_text_is_no_reward(shop):
+    recipe_of(shop, name="writer", objective="dpo")
+
+    [problem] = stage_named("weights").problems(policy_of(shop, {"recipe:writer": 1}))
+
+    assert re.match(r"recipes/policy\.yaml:\d+: train.rewards.recipe:writer is a model", problem)
