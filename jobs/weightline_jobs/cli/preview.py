@@ -10,10 +10,16 @@ from weightline.engine.plan import make_plan
 from weightline.engine.resolver import Resolver
 from weightline.job.build_context import Artifact
 from weightline.job.stage import Role
+from weightline.ml.data.cleaning.summary import cleaning_in
+from weightline.ml.data.sources.local import data_of
+from weightline.ml.data.sources.remote import without_secrets
 from weightline.ml.objectives import OBJECTIVES
+from weightline.recipe.data import Source
 from weightline.stages import training_stage
+from weightline.store.ancestry import Ancestry
 from weightline.store.manifest import Manifest
 from weightline_jobs.cli import options
+from weightline_jobs.cli.cleaning import print_cleaning
 from weightline_jobs.cli.lookup import reading_cache
 from weightline_jobs.cli.options import to_build
 from weightline_jobs.cli.output import count_of, print_json, printable, summary_of
@@ -39,16 +45,25 @@ def preview(
     overrides = options.overrides_of(settings, cluster=cluster, partition=partition)
     resolver = Resolver(project, recipe, to_build(project, recipe, overrides))
     dataset = _dataset(resolver)
-    objective = OBJECTIVES[resolver.recipe(str(resolver.target)).train.objective]
+    target = resolver.recipe(str(resolver.target))
+    objective = OBJECTIVES[target.train.objective]
     with reading_cache(project) as (cache, temporary):
         files = Artifact(dataset, project.store, cache, temporary / "dataset")
         examples = first_examples(files, objective.rows, rows)
+    for example in examples:
+        if "source" in example:
+            example["source"] = _name_of(data_of(target).sources[example["source"]])
     notes = {name: dataset.details.get(name, []) for name in ("dropped", "warnings")}
+    if cleaned := cleaning_in(Ancestry.of(project.store, dataset)):
+        notes["warnings"] = [*cleaned.warnings, *notes["warnings"]]
+        notes["cleaning"] = cleaned.tally.model_dump(mode="json")
     if as_json:
         shown = {"objective": objective.name, "examples": examples, "metrics": dataset.metrics}
         return print_json({"recipe": recipe, **shown, **notes})
     for number, example in enumerate(examples, start=1):
         _print_example(number, example)
+    if cleaned:
+        print_cleaning(cleaned.tally)
     if objective.generates:
         print("The model is trained on what it writes after each prompt.")
     elif objective.head == "score":
@@ -79,10 +94,19 @@ def _dataset(resolver: Resolver) -> Manifest:
     return resolver.store.as_consumed(resolver.resolved[dataset])
 
 
+def _name_of(source: Source) -> str:
+    return (
+        source.hub.name
+        if source.hub
+        else ", ".join(map(without_secrets, source.files or source.indexed))
+    )
+
+
 def _print_example(number: int, example: dict[str, Any]) -> None:
+    origin = printable(f" from {example['source']}") if "source" in example else ""
     for sequence in example["sequences"]:
         size = f"{count_of(sequence['tokens'], 'token')}, {sequence['trained_tokens']:,} trained"
-        typer.secho(f"── {number}. {sequence['name']}: {size}", bold=True)
+        typer.secho(f"── {number}. {sequence['name']}{origin}: {size}", bold=True)
         for piece in sequence["pieces"]:
             text = printable(piece["text"])
             marked = typer.style(OPEN + text + CLOSE, fg="green") if piece["trained"] else text

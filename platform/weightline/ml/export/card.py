@@ -10,9 +10,10 @@ from weightline.base.hashing import fingerprint
 from weightline.base.nested import leaves
 from weightline.base.secrets import TOKEN, URL_LOGIN, certain_secrets, names_a_credential, redact
 from weightline.base.units import format_bytes
+from weightline.ml.data.cleaning import summary
 from weightline.ml.models.heads import has_score_head
 from weightline.recipe.objective import DEFAULT_OBJECTIVE
-from weightline.store.ancestry import source_sizes
+from weightline.store.ancestry import Ancestry, source_sizes
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
 
@@ -201,6 +202,8 @@ def _training(store: Store, weights: Manifest) -> Iterator[str]:
         corpus = _input(store, dataset, "corpus")
         # Only the first corpus knows the names of the source files.
         yield from _data(dataset, corpus and store.find(store.original(corpus.as_input())))
+        if cleaned := summary.cleaning_in(Ancestry.of(store, dataset)):
+            yield from _cleaning(cleaned)
     yield "## Training"
     yield _table("Setting", dict(_settings(weights.params)))
     results = weights.metrics
@@ -237,6 +240,15 @@ def _data(dataset: Manifest, corpus: Manifest | None) -> Iterator[str]:
     yield "## Data"
     yield "\n".join(lines)
     yield _table("Data set", {**dataset.metrics, "digest": dataset.digest})
+
+
+def _cleaning(cleaned: summary.Cleaned) -> Iterator[str]:
+    """Counts alone: a card is published, and the rows are not."""
+    tally, steps = cleaned.tally, as_text(", ".join(cleaned.steps))
+    kept = f"{tally.kept:,} of {summary.total(tally):,} rows were kept"
+    yield f"The data was cleaned ({steps}): {kept}."
+    dropped = {f"dropped for {reason}": rows for reason, rows in summary.reasons(tally)}
+    yield _table("Cleaning", dropped | dict(sorted(tally.counts.items())))
 
 
 def _table(title: str, values: Mapping[str, Any]) -> str:

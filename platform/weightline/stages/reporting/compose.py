@@ -14,6 +14,7 @@ from weightline.stages import side_stages
 from weightline.stages.evaluation import BESIDE
 from weightline.stages.releasing.champion import with_other_tokens
 from weightline.stages.reporting.answers import answer_sections, read_answers
+from weightline.stages.reporting.cleaning import cleaning_blocks
 from weightline.stages.reporting.gguf import gguf_blocks
 from weightline.stages.reporting.page import (
     Banner,
@@ -225,6 +226,7 @@ def compose(params: ReportParams, work: BuildContext) -> tuple[Page, list[Plot],
             Section("GGUF files", gguf_blocks(manifests.get("gguf"))),
             Section("Cost", cost_blocks(uses)),
             Section("Data", data_blocks(ancestry)),
+            Section("Cleaning", cleaning_blocks(ancestry)),
             Section("Lineage", lineage_blocks(ancestry, owner)),
         ],
         footer=f"Written by weightline {__version__} on {now():%Y-%m-%d at %H:%M} UTC.",

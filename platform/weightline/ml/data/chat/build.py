@@ -21,12 +21,13 @@ from weightline.job.build_context import Artifact, BuildContext
 from weightline.ml.data.chat.earlier_release import TRAINS_EVERY_TURN
 from weightline.ml.data.chat.encoding import ExampleEncoder
 from weightline.ml.data.chat.example import Example, Unusable
-from weightline.ml.data.chat.files import SHARED_PROMPT, write_examples
+from weightline.ml.data.chat.files import SHARED_PROMPT, SOURCE_STARTS, write_examples
 from weightline.ml.data.chat.marks import Unwanted
 from weightline.ml.data.chat.reading import Sources
 from weightline.ml.data.chat.renderer import RunawayTemplate
 from weightline.ml.data.chat.row_format import Encoded, RowFormat
 from weightline.ml.data.chat.settings import DEFAULT_TEMPLATE, ExampleParams
+from weightline.ml.data.chat.source_starts import SourceStarts
 from weightline.ml.data.chat.vocabulary import Vocabulary
 from weightline.ml.data.split import Reading, Selection, lot, name_files
 from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
@@ -113,6 +114,7 @@ class _Assembly:
         self._by_folder: dict[str, Counter[str]] = {}
         self._first_place: dict[bool, str] = {}
         """Of a conversation, and of a plain row."""
+        self._starts = SourceStarts(row_format, len(selection.sources))
         self._ends: set[str] = set()
         self._notes: Counter[str] = Counter()
         self._shared_kwargs: dict[str, Any] | None = None
@@ -211,9 +213,11 @@ class _Assembly:
                 "a conversation. Set data.system_prompt, which makes conversations of all."
             )
 
-    def write(self, split: str, rows: Iterable[tuple[dict[str, Any], int]]) -> int:
+    def write(self, split: str, rows: Iterable[tuple[int, dict[str, Any], int]]) -> int:
         def counted() -> Iterator[dict[str, Any]]:
-            for columns, tokens in rows:
+            for source, columns, tokens in rows:
+                if split == "train":
+                    self._starts.expect(source, columns)
                 self._counts.update({"tokens": tokens, f"{split}_tokens": tokens})
                 if split == "validation":
                     self._counts["validation_rows"] += 1
@@ -227,6 +231,7 @@ class _Assembly:
         examples: Iterable[dict[str, Any]] = counted()
         if self._params.packing and split == "train":
             examples = self._format.pack(examples, self._params.max_length)
+        examples = self._starts.watch(examples)
         count = write_examples(examples, self._format.columns, self._work.out.folder / split)
         self._counts[f"{split}_examples"] = count
         return count
@@ -260,6 +265,8 @@ class _Assembly:
             self._work.report.warn(warning)
         out.details.update(dropped=self._dropped.by_reason, warnings=warnings)
         out.details[TRAINS_EVERY_TURN] = True
+        if len(self._starts.numbers) > 1:
+            out.details[SOURCE_STARTS] = self._starts.numbers
         if len(self._system_prompts) == 1 and (system := self._system_prompts.pop()):
             out.details[SHARED_PROMPT] = system
         return metrics
@@ -411,12 +418,12 @@ def _quotas(selection: Selection, rows: Sequence[int]) -> list[int]:
 
 def _mixed(
     spools: Sequence[_Spool], counts: Sequence[int], max_tokens: int | None
-) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each row with its tokens. A limit shortens all sources alike."""
+) -> Iterator[tuple[int, dict[str, Any], int]]:
+    """Each row with its source and its tokens. A limit shortens all sources alike."""
     sizes = [s.tokens * count / max(s.rows, 1) for s, count in zip(spools, counts, strict=True)]
     room = max_tokens or math.inf
     for number, (spool, count) in enumerate(zip(spools, counts, strict=True)):
         if count:
             for columns, size in spool.take(count, room * (sizes[number] / sum(sizes[number:]))):
                 room -= size
-                yield columns, size
+                yield number, columns, size

@@ -10,6 +10,10 @@ from weightline.job.build_context import Artifact
 SHARED_PROMPT = "shared_system_prompt"
 """In a data set's `details`: the system prompt that every conversation had."""
 
+SOURCE_STARTS = "source_starts"
+"""In a mixture's `details`: for each source, the numbers of its first examples, or its shards."""
+STARTS_KEPT = 50
+
 ColumnType = Literal["integers", "booleans", "text", "boolean"]
 
 _GROUP_EXAMPLES = 256
@@ -23,6 +27,14 @@ def read_examples(dataset: Artifact, split: str) -> Iterator[dict[str, Any]]:
         with pq.ParquetFile(dataset.fetch(path), pre_buffer=False) as file:
             for batch in file.iter_batches(_GROUP_EXAMPLES, use_threads=False):
                 yield from batch.to_pylist()
+
+
+def example_at(dataset: Artifact, split: str, number: int) -> dict[str, Any]:
+    import pyarrow.parquet as pq
+
+    group, place = divmod(number, _GROUP_EXAMPLES)
+    with pq.ParquetFile(dataset.fetch(_paths(dataset, split)[group // _FILE_GROUPS])) as file:
+        return dict(file.read_row_group(group % _FILE_GROUPS).slice(place, 1).to_pylist()[0])
 
 
 def write_examples(

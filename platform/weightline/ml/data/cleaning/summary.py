@@ -1,10 +1,13 @@
-"""What people are told of a tally, in `preview`, the report and a run's warnings."""
+"""What people are told of a tally, in `preview`, the report, the card and warnings."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from weightline.ml.data.cleaning.tally import Tally
+from weightline.base.nested import leaves
+from weightline.ml.data.cleaning.step import Cleaning
+from weightline.ml.data.cleaning.tally import DroppedRow, Tally
+from weightline.store.ancestry import Ancestry
 
 _ADVICE = {
     "transform": "It drops a row by returning None, as a function without `return` does.",
@@ -19,6 +22,26 @@ class LengthClass(NamedTuple):
     characters: str
     kept: int
     dropped: int
+
+
+class Cleaned(NamedTuple):
+    tally: Tally
+    steps: list[str]
+    """Those that any source has asked for."""
+    warnings: list[str]
+
+
+def cleaning_in(ancestry: Ancestry) -> Cleaned | None:
+    for manifest in ancestry.stages.values():
+        if tally := Tally.of(manifest):
+            keys = {key for path, _ in leaves(manifest.params, into_lists=True) for key in path}
+            steps = [step for step in Cleaning.model_fields if step in keys]
+            return Cleaned(tally, steps, manifest.details.get("warnings", []))
+    return None
+
+
+def place_of(row: DroppedRow) -> str:
+    return f"{row.place}, like {row.duplicate_of}" if row.duplicate_of else row.place
 
 
 def reasons(tally: Tally) -> list[tuple[str, int]]:

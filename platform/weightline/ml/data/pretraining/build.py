@@ -7,6 +7,7 @@ import numpy as np
 
 from weightline.base.errors import InputError
 from weightline.job.build_context import BuildContext
+from weightline.ml.data.chat.files import SOURCE_STARTS, STARTS_KEPT
 from weightline.ml.data.indexed import encode_index, read_index
 from weightline.ml.data.node_group import NodeGroup, balanced_shares
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout, Stream
@@ -51,6 +52,8 @@ def build_token_dataset(
         tokens_encoded=sum(encoded),
         smallest_stream=dict(zip(("tokens", "files"), smallest, strict=True)),
     )
+    if len(selection.sources) > 1:
+        work.out.details[SOURCE_STARTS] = [each[:STARTS_KEPT] for each in assembly.source_shards]
     return {
         "documents": assembly.documents - emptied,
         "tokens": train_tokens + layout.validation.tokens,
@@ -65,6 +68,7 @@ class _Assembly:
         self._seen: set[str] = set()
         self.maker = ShardMaker(work, nodes)
         self.documents = 0
+        self.source_shards: list[list[str]] = [[] for _ in selection.sources]
         self.stream_files: list[str] = []
         """The files that each training stream came from."""
 
@@ -110,6 +114,8 @@ class _Assembly:
         for part, memo in self.maker.tokenize(parts, limit):
             for data, index in zip(memo.files[::2], memo.files[1::2], strict=True):
                 name = f"{folder}/{len(shards):06d}"
+                if folder.startswith("train"):
+                    self.source_shards[int(part.file.path.split("/")[1])].append(name)
                 self._work.out.link(data, f"{name}.bin")
                 self._work.out.link(index, f"{name}.idx")
                 shards[name] = data.size // self.maker.batches.dtype.itemsize
