@@ -25,7 +25,7 @@ _COUNTED = {
     "KEY": "redacted keys",
 }
 # JSON within a cell spells a line end as two characters, and what follows it begins a word.
-_ESCAPE = re.compile(r"(\\(?:[\\nrt]|u[0-9a-fA-F]{4}))")
+_ESCAPE = re.compile(r"((?<!\\)\\++(?:[nrt]|u[0-9a-fA-F]{4}))")
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----"
     r"(?:(?:\s|\\+[nr])*+(?:(?:Proc-Type|DEK-Info|Version|Comment): [^\n\\]*+|[\w+/=]{16,}+))+"
@@ -58,6 +58,11 @@ _PHONE_LABEL = re.compile(
     r"|(?:电话|電話|手机)(?:号码?|番号)?[:：是]?) ?\\?[\"']?$"  # noqa: RUF001
 )
 _DIGITS = re.compile(r"[+(]{0,2}[0-9](?:(?:[ \xa0./-]|[ \xa0.-]?\(|\)[ \xa0.-]?)?[0-9]){6,}+")
+_SEVEN_DIGITS = re.compile(r"[0-9][0-9 \xa0./()-]{6}")
+# Forms that are clear even where only a space parts them from another number.
+_AMONG_NUMBERS = re.compile(
+    r"(?:\+[0-9](?:[ .-]?[0-9]){9,12}|(?:\([0-9]{3}\) ?|[0-9]{3}-)[0-9]{3}-[0-9]{4})(?![0-9])"
+)
 _NORTH_AMERICAN = re.compile(
     r"(?:1[ .-]?)?(?:\([2-9]\d\d\) ?\d{3}[ .-]|[2-9]\d\d(?:-\d{3}-|\.\d{3}\.| \d{3}[ -]))\d{4}"
 )
@@ -65,16 +70,18 @@ _WITH_TRUNK_ZERO = re.compile(r"\(?0[1-9]\d{0,3}(?:[ ./-]|\) ?)\d{2,8}(?:[ .-]\d
 _DATE_OR_DECIMAL = re.compile(
     r"\+?(?:\d\d?([./-])\d\d?\1(?:19|20)\d\d\b.*|(?:19|20)\d\d([./-])\d\d\2\d\d\b.*|\d+\.\d+)"
 )
-_BEFORE_A_NUMBER = re.compile(r"(?:[0-9A-Za-z_$€£#^]|\d[.,:]|[0-9A-Za-z]-|[\d)] ?[*+/]|<<)$")
+_BEFORE_A_NUMBER = re.compile(r"(?:[0-9A-Za-z_$€£#^]|\d[.,:]|[0-9A-Za-z]-|[\d)] ?[*+/]|<<)\Z")
 _AFTER_A_NUMBER = re.compile(r"[0-9A-Za-wyz_%]|[,:]\d|-[0-9A-Za-z]| ?[=*+] ?[\d$(<-]")
 _FILE_OR_CODE = re.compile(
     r"@(?:self|np|torch)\.|\.(?:png|jpe?g|gif|svg|webp|js|css|service|html?)$|^git@", re.IGNORECASE
 )
 _VERSION_BEFORE = re.compile(
     r"(?i:\b(?:version|ver|v|build|release|rev|section|chapter|clause|firmware|oid)s?\b\W{0,4})$"
-    r"|(?:Version\W{0,4}|[=~<>]=|§ ?|\b[A-Z][A-Za-z]+/|[A-Za-z]-)$"
+    r"|(?:Version\W{0,4}|[=~<>]=|§ ?|\b[A-Z][A-Za-z]+/|[A-Za-z]-)\Z"
 )
-_ADDRESS_BEFORE = re.compile(r"(?i)(?:\b(?:ip(?:v4)?|address|host|server|dns|ping)\b.{0,12}|//|@)$")
+_ADDRESS_BEFORE = re.compile(
+    r"(?i)(?:(?<!\[)\b(?:ip(?:v4)?|address|host|server|dns|ping)\b.{0,12}|//|@)\Z"
+)
 
 
 def _has_letter_and_digit(text: str) -> bool:
@@ -197,7 +204,8 @@ _KINDS = (
         _is_address,
         re.compile(r":[0-9a-fA-F]{0,4}:").search,
     ),
-    _Kind("PHONE", _DIGITS, _is_phone, re.compile(r"[0-9][0-9 \xa0./()-]{6}").search),
+    _Kind("PHONE", _DIGITS, _is_phone, _SEVEN_DIGITS.search),
+    _Kind("PHONE", _AMONG_NUMBERS, _is_phone, _SEVEN_DIGITS.search),
 )
 
 

@@ -240,3 +240,17 @@ def test_only_stored_rows_that_missed_the_system_prompt_are_rebuilt(
 
     assert (after.key != before.key, after.digest != before.digest) == (is_rebuilt, is_rebuilt)
     assert after.inputs == before.inputs
+
+
+@pytest.mark.parametrize("train", [{}, {"packing": True}, {"objective": "pretrain"}])
+def test_preview_shows_every_source_of_a_mixture(workshop, train):
+    for name, count in [("apple", 300), ("berry", 2), ("cocoa", 5)]:
+        workshop.write(f"{name}.jsonl", jsonl({"text": f"{name} {n}"} for n in range(count)))
+    mixture = [{"files": f"{name}.jsonl"} for name in ("apple", "berry", "cocoa")]
+    dataset = build_rows(workshop, None, {"mixture": mixture, "validation": 0}, **train)
+
+    shown = first_examples(dataset, row_format_of(dataset.manifest), 1)
+
+    assert [each["source"] for each in shown] == [0, 1, 2]
+    for example, name in zip(shown, ("apple", "berry", "cocoa"), strict=True):
+        assert name in str(example["sequences"])
