@@ -27,7 +27,7 @@ _CREDENTIAL_NAME = re.compile(
 )
 TOKEN = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|gh[opsu]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
-    r"|sk-(?=[\w-]*[0-9])(?=[\w-]*[A-Z])[\w-]{32,}|xox[abp]-[\w-]{20,}|AIza[\w-]{35})"
+    r"|sk-(?=[\w-]{0,200}[0-9])(?=[\w-]{0,200}[A-Z])[\w-]{32,}|xox[abp]-[\w-]{20,}|AIza[\w-]{35})"
 )
 """The tokens of well-known services."""
 _REFERENCE = re.compile(
