@@ -29,6 +29,9 @@ COLUMNS = (
 """The keys of `data.columns`, besides those that objectives add."""
 
 
+SheetName = Annotated[str, Field(min_length=1, max_length=40)]  # Excel allows 31 characters.
+
+
 def column_keys(objectives: Mapping[str, ObjectiveSpec]) -> list[str]:
     added = (key for each in objectives.values() for key in each.own_columns)
     return list(dict.fromkeys([*COLUMNS, *added]))
@@ -84,6 +87,10 @@ class Source(Section):
     """What the columns are called, where they don't have the usual names."""
     encoding: str | None = None
     """The encoding of those files that are not UTF-8 and have no byte-order mark."""
+    sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
+    """The sheet to read, in workbooks that have several."""
+    keep_markup: bool | None = Field(None, exclude_if=lambda keep: keep is None)
+    """Reads HTML and RTF files as plain text, tags and all."""
     transform: str | None = Field(None, exclude_if=lambda function: function is None)
     """A function, as `steps.py:fix`. It takes a row, and returns a row, several or None."""
     clean: Clean | None = Field(None, exclude_if=lambda clean: clean is None)
@@ -123,6 +130,8 @@ class Data(Source):
     """The share to hold out: the end of the text, or a seeded choice of rows. Default 0.05."""
     validation_files: Strings = []
     """Held-out files, in place of `validation`."""
+    validation_sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
+    """The sheet of `validation_files`, if it is not `sheet`."""
     max_tokens: PositiveInt | None = None
     """Train on no more than this many distinct tokens."""
     validation_max_tokens: PositiveInt = 10_000_000
@@ -148,6 +157,8 @@ class Data(Source):
             raise KeyProblems({given[1]: f"can't stand beside {given[0]}. Keep one of them."})
         if self.validation and self.validation_files:
             raise KeyProblems({"validation": "can't stand beside validation_files. Keep one."})
+        if self.validation_sheet and not self.validation_files:
+            raise KeyProblems({"validation_sheet": "needs validation_files. Name its workbook."})
         if len({part.weight is None for part in self.mixture}) > 1:
             raise KeyProblems({"mixture": "weighs only some sources. Give each a weight, or none."})
         for name in sorted(self.chat_template_kwargs.keys() & _SET_FOR_EACH_ROW):
@@ -170,6 +181,10 @@ class Data(Source):
                 update={
                     "columns": self.columns | part.columns,
                     "encoding": part.encoding or self.encoding,
+                    "sheet": part.sheet or self.sheet,
+                    "keep_markup": self.keep_markup
+                    if part.keep_markup is None
+                    else part.keep_markup,
                     "transform": part.transform or self.transform,
                     "clean": self.clean.under(part.clean) if self.clean else part.clean,
                 }

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from weightline.base.errors import suggest
 from weightline.recipe.command import Command, is_unset
-from weightline.recipe.data import COLUMNS
+from weightline.recipe.data import COLUMNS, SheetName
 from weightline.recipe.section import KeyProblems, Section, Strings
 
 CoreType = Literal["multiple_choice", "schema", "language_modeling"]
@@ -65,6 +65,8 @@ class EvaluationTask(Section):
     type: TaskType
     files: Strings = []
     """A path, folder or glob, or a list of them. `lm_eval` needs none for the harness's tasks."""
+    sheet: SheetName | None = Field(None, exclude_if=is_unset)
+    """The sheet to read, in workbooks that have several."""
     shots: NonNegativeInt | None = None
     """How many solved items come before each question."""
     delimiter: str = " "
@@ -93,6 +95,7 @@ class EvaluationTask(Section):
     @model_validator(mode="after")
     def _keys_fit_the_type(self) -> Self:
         known = {"type", "files", "limit", *_OWN_KEYS.get(self.type, _CORE_KEYS)}
+        known |= set() if self.type == "lm_eval" else {"sheet"}
         article = "an" if self.type == "answer" else "a"
         problems = dict.fromkeys(
             sorted(self.model_fields_set - known),

@@ -10,8 +10,8 @@ from weightline.base.hashing import fingerprint
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import NamedFiles, Params, PlanContext, Request, Stage
 from weightline.ml.data import source_checks
-from weightline.ml.data.readers.formats import is_compressed, is_text
-from weightline.ml.data.sources import hub, local, pairs, pinning
+from weightline.ml.data.readers.formats import DOCUMENT_VERSION, DOCUMENTS, format_of, is_compressed
+from weightline.ml.data.sources import hub, local, pairs, passed_over, pinning
 from weightline.ml.evaluate.tasks import tasks_of
 from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.data import HubDataset
@@ -25,6 +25,8 @@ _HOLD_TEXT = (
 # Originals often lie beside the text that was made from them, one for each file or a few more.
 _UNREAD_PER_FILE = 2
 _SOURCE_KEYS = ("files", "hub", "indexed", "exclude", "validation_files", "copy_files")
+_READING_KEYS = ("sheet", "validation_sheet", "keep_markup")
+_MOST_UNREADABLE = 0.5
 _FILES_SHOWN = 5
 
 
@@ -33,6 +35,8 @@ class CorpusParams(Params):
     """Hub data sets at their commits, by source. All other files are attachments."""
     reader_version: int | None = None
     """Set for hub data sets, whose files an earlier release may have chosen wrongly."""
+    document_version: int | None = None
+    """Set if it has documents, since it leaves out those that give no text."""
 
 
 class CorpusStage(Stage[CorpusParams]):
@@ -53,7 +57,11 @@ class CorpusStage(Stage[CorpusParams]):
     def reads(self, recipe: Recipe) -> list[Any]:
         parts = [(part.paths, str(part.hub)) for part in recipe.data.mixture] if recipe.data else []
         window = recipe.written_keys("partitions", "window")
-        return [recipe.written_keys("data", *_SOURCE_KEYS), parts, window]
+        sources = recipe.data.mixture if recipe.data else []
+        how = [
+            (n, s.sheet, s.keep_markup) for n, s in enumerate(sources) if s.sheet or s.keep_markup
+        ]
+        return [recipe.written_keys("data", *_SOURCE_KEYS, *_READING_KEYS), parts, *how, window]
 
     def makes_a_trial(self, recipe: Recipe) -> list[Any]:
         """Not the window: where it matters, it has been filled in to the paths."""
@@ -96,15 +104,23 @@ class CorpusStage(Stage[CorpusParams]):
             *_left_out(corpus.binary, "binary"),
             *_left_out(corpus.held_out, "validation"),
             *_left_out(corpus.of_tasks, "evaluation"),
+            *_left_out(corpus.exported, "already converted"),
         ]
         params = CorpusParams(hub=pinned or None, reader_version=2 if pinned else None)
-        return Request(
-            params, {"files": corpus.files}, {"warnings": warnings}, _mostly_unread(recipe, corpus)
-        )
+        options: dict[str, Any] = {"warnings": warnings}
+        if any(format_of(file.path) in DOCUMENTS for file in corpus.files):
+            params = params.model_copy(update={"document_version": DOCUMENT_VERSION})
+            options["encodings"] = {group.folder: group.encoding for group in local.groups_of(data)}
+            options["most_unreadable"] = max(_MOST_UNREADABLE, data.max_dropped)
+        return Request(params, {"files": corpus.files}, options, _mostly_unread(recipe, corpus))
 
     def build(self, params: CorpusParams, work: BuildContext) -> Metrics:
         files = list(work.inputs["files"].files.values())
         warnings = list(work.options.get("warnings", []))
+        if params.document_version:
+            encodings, most = work.options["encodings"], work.options["most_unreadable"]
+            files, unreadable = passed_over.without_unreadable(files, encodings, most, work)
+            warnings += unreadable
         held_out = {file.version for file in files if file.path.startswith("validation/")}
         for index, dataset in (params.hub or {}).items():
             split = hub.hub_files(dataset)
@@ -144,7 +160,7 @@ def _mostly_unread(recipe: Recipe, corpus: pinning.Corpus) -> str | None:
 def _refuse_too_little(recipe: Recipe, files: Sequence[StoredFile]) -> None:
     """A token is at least a byte, so plain text can be too short before it is tokenized."""
     training = [file for file in files if file.path.startswith("train/")]
-    plain = (is_text(file) and not is_compressed(file.path) for file in training)
+    plain = (format_of(file.path) == "txt" and not is_compressed(file.path) for file in training)
     size, length = sum(file.size for file in training), recipe.train.max_length or 0
     only_files = all(source.files for source in local.data_of(recipe).sources)
     if only_files and 0 < size < length and all(plain):

@@ -27,7 +27,7 @@ def write_all(lab, *paths):
 
 def test_a_folder_is_read_in_natural_order_without_litter_or_binaries(lab):
     write_all(lab, "d/part-10.txt", "d/part-2.md", "d/Sub/x.py", "d/README")
-    write_all(lab, "d/.DS_Store", "d/Thumbs.db", "d/.git/config", "d/a.txt~", "d/book.pdf")
+    write_all(lab, "d/.DS_Store", "d/Thumbs.db", "d/.git/config", "d/a.txt~", "d/book.doc")
     lab.write("d/rows.ndjson", '{"text": "a"}')
     lab.write("d/blob", b"\1\0\2")
     lab.write("d/empty.txt", "")
@@ -44,7 +44,7 @@ def test_a_folder_is_read_in_natural_order_without_litter_or_binaries(lab):
     }
     assert built.manifest.metrics["files"] == 5
     [warning] = lab.events
-    assert warning.data["text"] == "Left 2 binary files out of training: d/blob, d/book.pdf"
+    assert warning.data["text"] == "Left 2 binary files out of training: d/blob, d/book.doc"
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_all_missing_inputs_are_named_together(lab):
 @pytest.mark.parametrize(
     ("content", "data", "message"),
     [
-        ("x", {"files": "a.pdf"}, "a.pdf, which is neither text nor rows"),
+        ("x", {"files": "a.xls"}, "a.xls, which is neither text nor rows"),
         (b"\0\1", {"files": "a.dat"}, "a.dat, which is neither text nor rows"),
         ("", {"files": "a.txt"}, "has nothing to read"),
         ("\ufeff \n", {"files": "a.txt"}, "is empty"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from weightline.base.units import format_bytes, format_count
-from weightline.ml.data.readers.formats import COLUMNAR, format_of, is_compressed
+from weightline.ml.data.readers.formats import COLUMNAR, format_of, is_compressed, is_converted
 from weightline.ml.data.sources.local import sweep
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import format_money
@@ -102,7 +102,12 @@ def _text_bytes(recipe: Recipe, enough: int) -> int | None:
             return None
         for path in (path for entry in source.files for path in sweep(recipe.root, entry)):
             total += Path(path).stat().st_size
-            if total >= enough or is_compressed(path) or format_of(path) in COLUMNAR:
+            if (
+                total >= enough
+                or is_compressed(path)
+                or is_converted(path)
+                or format_of(path) in COLUMNAR
+            ):
                 return None
     return total
 

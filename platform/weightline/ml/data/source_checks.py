@@ -8,7 +8,8 @@ from weightline.base.errors import InputError
 from weightline.ml.data.chat.reading import examples_of
 from weightline.ml.data.chat.row_format import RowFormat
 from weightline.ml.data.chat.settings import Purpose
-from weightline.ml.data.readers.formats import is_text, suffixes
+from weightline.ml.data.mixture_advice import mixture_that_works
+from weightline.ml.data.readers.formats import DOCUMENTS, format_of, is_text, suffixes
 from weightline.ml.data.readers.rows import read_documents, read_rows
 from weightline.ml.data.readers.text import read_text
 from weightline.ml.data.sources import remote
@@ -27,6 +28,7 @@ from weightline.ml.data.sources.local import (
     source_key,
     sweep,
 )
+from weightline.ml.data.sources.passed_over import has_an_export, is_no_table
 from weightline.ml.data.sources.private_files import LeftOut
 from weightline.recipe.recipe import Recipe
 from weightline.store.manifest import StoredFile
@@ -59,12 +61,9 @@ def source_problems(recipe: Recipe) -> Iterator[str]:
 def peek_problems(recipe: Recipe, row_format: RowFormat | None) -> Iterator[str]:
     """Faults at the start of some local files, which would otherwise wait for a job to show."""
     purpose = row_format.purpose(recipe) if row_format else None
-    data = data_of(recipe)
-    for group, source in zip(groups_of(data), [data, *data.sources], strict=True):
+    for group in groups_of(data_of(recipe)):
         entries = [entry for entry in group.entries if not remote.is_remote(entry)]
-        paths = [
-            path for entry in entries for path in local_paths(recipe, entry, group.validates)[0]
-        ]
+        paths = _paths_read(recipe, group, entries)
         # A sample from end to end, and at least one file of each format.
         sample = paths[:: len(paths) // _FILES_TO_PEEK_AT + 1]
         sample += {suffixes(path): path for path in paths}.values()
@@ -72,13 +71,52 @@ def peek_problems(recipe: Recipe, row_format: RowFormat | None) -> Iterator[str]
         for path in dict.fromkeys(sample):
             try:
                 name = shown_path(recipe.root, path)
-                has_text |= _peek(path, name, group, row_format, purpose, bool(source.transform))
+                has_text |= _peek(path, name, group, row_format, purpose)
             except InputError as error:
                 has_problems = True
                 yield str(error)
+        needs_advice = has_problems and not group.is_transformed
+        if needs_advice and (advice := _mixture(recipe, group, paths, row_format, purpose)):
+            yield advice
         saw_everything = paths and entries == group.entries and set(sample) == set(paths)
         if saw_everything and not has_text and not has_problems:
             yield recipe.problem(group.key, "is empty: its files hold no text. Add some.")
+
+
+def _paths_read(recipe: Recipe, group: Group, entries: list[str]) -> list[str]:
+    found = [local_paths(recipe, entry, group.validates) for entry in entries]
+    every = {path for paths, _ in found for path in paths}
+
+    def is_passed_over(path: str) -> bool:
+        return is_no_table(recipe, group, path) or has_an_export(path, every, group.sheet)
+
+    return [p for paths, swept in found for p in paths if not (swept and is_passed_over(p))]
+
+
+def _mixture(
+    recipe: Recipe,
+    group: Group,
+    paths: list[str],
+    row_format: RowFormat | None,
+    purpose: Purpose | None,
+) -> str | None:
+    def is_read(path: str, columns: dict[str, str]) -> bool:
+        try:
+            return _peek(path, path, group._replace(columns=columns), row_format, purpose)
+        except InputError:
+            return False
+
+    named = (each for each in data_of(recipe).validation_files if not remote.is_remote(each))
+    held_out = {path for entry in named for path in local_paths(recipe, entry, True)[0]}
+    files = {
+        path: StoredFile(path=group.suffixes(path), size=0, source=shown_path(recipe.root, path))
+        for path in paths
+        if path not in held_out and not is_binary(path, path, group.encoding)
+    }
+    tables = {path: file for path, file in files.items() if not is_text(file)}
+    texts = [str(file.source) for file in files.values() if is_text(file)]
+    example = row_format.columns_example if row_format else "{text: NAME}"
+    return mixture_that_works(recipe, group, tables, texts, example, is_read)
 
 
 def _fault(root: Path, entry: str, encoding: str | None) -> str | None:
@@ -111,19 +149,21 @@ def _peek(
     group: Group,
     row_format: RowFormat | None,
     purpose: Purpose | None,
-    is_raw: bool,
 ) -> bool:
     """Read the start of a file, and say whether it may hold any text."""
     local = Path(path)
     if is_binary(path, name, group.encoding) or not local.stat().st_size:
         return False
-    file = StoredFile(path=suffixes(path), size=0, source=name)
+    file = StoredFile(path=group.suffixes(path), size=0, source=name)
+    is_raw = group.is_transformed
     if is_raw and not is_text(file):  # Only what the transform makes of it must have a shape.
         return sum(1 for _ in itertools.islice(read_rows(local, file, group.encoding), 100)) > 0
     if row_format and purpose and not is_raw:
         rows = read_rows(local, file, group.encoding, group.columns)
         examples = examples_of(rows, row_format, purpose, group.columns)
         return next(examples, None) is not None
+    if format_of(file.path) in DOCUMENTS:  # The stage looks at every one.
+        return True
     if is_text(file):
         pieces = list(itertools.islice(read_text(local, file, group.encoding), 4))
         return len(pieces) == 4 or not all(piece.isspace() for piece in pieces)

@@ -24,14 +24,13 @@ from weightline.ml.data.chat.marks import Unwanted
 from weightline.ml.data.chat.reading import examples_of
 from weightline.ml.data.chat.row_format import RowFormat
 from weightline.ml.data.chat.settings import Purpose
-from weightline.ml.data.readers.formats import name_of
+from weightline.ml.data.readers.formats import SPREADSHEET_ERROR, name_of
 from weightline.ml.data.readers.rows import read_rows
 from weightline.ml.evaluate.replies import Reply, read_reply
 from weightline.ml.evaluate.scorers import SCORERS, final_numbers
 from weightline.ml.evaluate.tasks import TaskFiles, TaskParams
 
 _LIMIT_SEED = 1337
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NUM!|NULL!|NAME\?)")
 _LEDGER_NEGATIVE = re.compile(r"\([$€£]?[\d.,]+\)|[\d.,]+-")
 _DECIMAL_COMMA = re.compile(r"-?([\d.]+,(\d{1,2}|\d{4,})|0,\d+)")
 _THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
@@ -192,7 +191,7 @@ def _require_fit(expected: Reply | None, task: TaskParams) -> None:
     elif not expected.text:
         only = "tool calls, which need score: tool_call" if expected.calls else "reasoning"
         raise Unusable(f"the answer has only {only}")
-    elif _SPREADSHEET_ERROR.fullmatch(expected.text):
+    elif SPREADSHEET_ERROR.fullmatch(expected.text):
         raise Unusable(f"the answer is a spreadsheet's error, {expected.text}")
     elif task.score == "number" and _LEDGER_NEGATIVE.fullmatch(expected.text):
         raise Unusable(f"the answer {expected.text!r} may be negative, but has no leading minus")

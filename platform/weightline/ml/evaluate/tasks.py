@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt
 
 from weightline.base.errors import InputError, raise_together
 from weightline.job.stage import Params
-from weightline.ml.data.readers.formats import Row, reader_version, suffixes
+from weightline.ml.data.readers.formats import Row, reader_version, suffixes_to_read
 from weightline.ml.data.readers.rows import find_column, read_rows
 from weightline.ml.data.sources.local import (
     is_glob,
@@ -150,10 +150,11 @@ class LocalTask(NamedTuple):
     paths: dict[str, Path]
     """By what the user calls them."""
     place: str
+    sheet: str | None = None
 
     def files(self) -> TaskFiles:
         return [
-            (path, StoredFile(path=suffixes(name), size=0, source=name))
+            (path, StoredFile(path=suffixes_to_read(name, self.sheet), size=0, source=name))
             for name, path in self.paths.items()
         ]
 
@@ -161,8 +162,10 @@ class LocalTask(NamedTuple):
         """Names are kept only for the harness, whose files refer to each other."""
         keeps_names = self.params.type == "lm_eval"
         return [
-            local_files.pin(path, name if keeps_names else f"{number:06}{suffixes(name)}", name)
-            for number, (name, path) in enumerate(self.paths.items())
+            local_files.pin(path, name if keeps_names else f"{number:06}{file.path}", name)
+            for number, (name, (path, file)) in enumerate(
+                zip(self.paths, self.files(), strict=True)
+            )
         ]
 
 
@@ -194,7 +197,7 @@ def tasks_of(recipe: Recipe) -> dict[str, LocalTask]:
             paths = _find(recipe, f"{key}.files", task)
             version = None if task.type == "lm_eval" else reader_version(paths)
             params = own_params(recipe, task).model_copy(update={"reader_version": version})
-            tasks[name] = LocalTask(params, paths, recipe.place(key))
+            tasks[name] = LocalTask(params, paths, recipe.place(key), task.sheet)
         except InputError as error:
             problems.append(str(error))
     raise_together(problems)

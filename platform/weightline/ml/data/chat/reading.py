@@ -22,7 +22,7 @@ from weightline.ml.data.chat.example import (
 from weightline.ml.data.chat.marks import RowMarks
 from weightline.ml.data.chat.row_format import RowFormat
 from weightline.ml.data.chat.settings import Purpose
-from weightline.ml.data.readers.formats import Row, Struct, plain_name
+from weightline.ml.data.readers.formats import FailedCell, Row, Struct, plain_name
 from weightline.ml.data.readers.rows import read_rows
 from weightline.ml.data.split import Reading, Selection, lot, threshold_among
 
@@ -57,8 +57,11 @@ def examples_of(
             marks.require_wanted(values)
             marks.require_no_media(values, stands_alone=roles.kind == "text")
             example = row_format.read(Cells(row, values, roles, purpose))
-            if _NOT_UNICODE.search(json.dumps(vars(example), ensure_ascii=False, default=str)):
+            whole = json.dumps(vars(example), ensure_ascii=False, default=str)
+            if _NOT_UNICODE.search(whole):
                 raise Unusable("the row is not valid Unicode")
+            if any(isinstance(cell, FailedCell) and cell in whole for cell in values.values()):
+                raise Unusable("a cell shows a spreadsheet's error, such as #N/A")
             if example.prompt and len(example.replies) == 1 and (doubt := marks.doubt(values)):
                 example = dataclasses.replace(example, doubt=doubt)
             yield row.place, example

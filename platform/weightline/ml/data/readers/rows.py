@@ -11,13 +11,17 @@ from weightline.base.errors import InputError
 from weightline.ml.data.readers.formats import (
     COLUMNAR,
     EXAMPLE_COLUMNS,
+    SPREADSHEETS,
     TEXT_COLUMNS,
+    FailedCell,
     Row,
     format_of,
+    is_text,
     name_of,
     plain_name,
 )
 from weightline.ml.data.readers.json_rows import read_json
+from weightline.ml.data.readers.sheet_rows import read_sheet
 from weightline.ml.data.readers.table_rows import read_table
 from weightline.ml.data.readers.text import read_text, unix_line_ends
 from weightline.store.manifest import StoredFile
@@ -34,14 +38,17 @@ _NUMBER_OR_DATE = re.compile(r"[\d\s.,:/+-]+")
 def read_rows(
     local: Path, file: StoredFile, encoding: str | None, columns: Mapping[str, str] | None = None
 ) -> Iterator[Row]:
-    """Stream a file's rows. In CSV and TSV every value is a string."""
+    """Stream a file's rows. In CSV, TSV and workbooks every value is a string."""
     name, kind = name_of(file), format_of(file.path)
     if kind in COLUMNAR:
         return _read_columnar(local, file)
-    if kind == "txt":
-        raise InputError(f"{name}: is plain text, not rows. Use .jsonl, .json, .csv or .parquet.")
-    chunks = read_text(local, file, encoding)
+    if is_text(file):
+        what = "plain text" if kind == "txt" else "a document"
+        raise InputError(f"{name}: is {what}, not rows. Use .jsonl, .csv, .xlsx or .parquet.")
     named = {plain_name(column) for column in (columns or {}).values()}
+    if kind in SPREADSHEETS:
+        return read_sheet(local, file, named)
+    chunks = read_text(local, file, encoding)
     if kind in ("csv", "tsv"):
         return read_table(chunks, name, "," if kind == "csv" else "\t", named)
     return read_json(chunks, name, may_be_wrapped=kind == "json", named=named)
@@ -66,7 +73,7 @@ def read_documents(
         place, strings = name, reader.string_columns(local, name)
     elif first := next(found, None):
         place, found = first.place, itertools.chain([first], found)
-        typed = kind not in ("csv", "tsv")
+        typed = kind not in ("csv", "tsv", *SPREADSHEETS)
         strings = {key: _is_string(value, typed) for key, value in first.values.items()}
     else:
         return
@@ -153,7 +160,7 @@ def _text(row: Row, column: str) -> str:
             "Correct or remove it."
         )
     value = row.values[found]
-    if value is None:
+    if value is None or isinstance(value, FailedCell):
         return ""
     try:
         if isinstance(value, bytes):  # Some Parquet writers don't mark their strings.

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from weightline.base.errors import InputError
@@ -53,6 +53,40 @@ def read_table(
     # Many programs write tabs and bars with no quoting, so there a quote may be just a character.
     is_quoted = bool(declared) or header.delimiter not in "\t|" or top[header.line - 1][0] == '"'
     records = _records(itertools.chain(top[header.line - 1 :], lines), name, header, is_quoted)
+    yield from _rows(records, name, header)
+
+
+def read_cells(
+    records: Iterator[tuple[int, list[str]]], name: str, named: Collection[str]
+) -> Iterator[Row]:
+    """From a sheet's rows that are not blank, each with its number."""
+    if not (top := list(itertools.islice(records, _TOP_LINES))):
+        return
+    used = [n for _, cells in top for n, cell in enumerate(cells) if cell.strip()]
+    left, width = min(used), max(used) + 1 - min(used)
+
+    def fitted(cells: list[str]) -> list[str]:
+        return (cells[left : left + width] + [""] * width)[:width]
+
+    rows = [_Header(line, fitted(cells), ",", line) for line, cells in top]
+    rows = rows[_titles(rows, named) :]
+    header = _header_among([rows], name, named, lambda _: 0)
+    below = ((n, fitted(cells)) for n, cells in itertools.chain(top, records) if n >= header.line)
+    yield from _rows((record for record in below if _filled(record[1])), name, header)
+
+
+def _titles(rows: list[_Header], named: Collection[str]) -> int:
+    """A sheet's titles may be in any column, but fill fewer cells than the header below them."""
+    known = {*named, *TEXT_COLUMNS, *EXAMPLE_COLUMNS}
+    for index, row in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
+        if _filled(row.cells) > 1 and known.intersection(map(plain_name, row.cells)):
+            is_widest = all(_filled(each.cells) < _filled(row.cells) for each in rows[:index])
+            is_set_off = index > 0 and row.line - rows[index - 1].line > 1
+            return index if is_widest or is_set_off else 0
+    return 0
+
+
+def _rows(records: Iterator[tuple[int, list[str]]], name: str, header: _Header) -> Iterator[Row]:
     _, names = next(records)
     columns = [cell.strip() for cell in names]
     if twice := [column for n, column in enumerate(columns) if column and column in columns[:n]]:
@@ -70,11 +104,23 @@ def read_table(
 
 
 def _header(top: list[str], name: str, delimiters: str, named: Collection[str]) -> _Header | None:
-    """The first row that names a known column, below titles at most; or else the first row."""
-    known = {*named, *TEXT_COLUMNS, *EXAMPLE_COLUMNS}
     tables = [_top_rows(top, delimiter) for delimiter in delimiters]
     if not all(tables):
         return None
+    return _header_among(tables, name, named, lambda header: _agreement(header, top))
+
+
+def _header_among(
+    tables: list[list[_Header]],
+    name: str,
+    named: Collection[str],
+    agreement: Callable[[_Header], int],
+) -> _Header:
+    """The first row that names a known column, below titles at most; or else the first row.
+
+    `tables` are the top rows as each delimiter splits them, with the usual one first.
+    """
+    known = {*named, *TEXT_COLUMNS, *EXAMPLE_COLUMNS}
     several = [header for rows in tables if (header := _of_several_columns(rows))]
     for header in several:
         if known.intersection(map(plain_name, header.cells)):
@@ -83,9 +129,9 @@ def _header(top: list[str], name: str, delimiters: str, named: Collection[str]) 
     if plain_name(header.cells[0]) in known:
         return _of_one_column(tables[0], name, named)
     # With no known name, titles are skipped only where the file's name gives the delimiter.
-    several = [h for h in several if h.line == header.line or h.delimiter == delimiters[0]]
+    several = [h for h in several if h.line == header.line or h.delimiter == header.delimiter]
     if several:
-        header = max(several, key=lambda each: _agreement(each, top))
+        header = max(several, key=agreement)
     if _holds_data(header.cells):
         raise InputError(
             f"{name}:{header.line}: holds data or a title where the header should be. Add a first "

@@ -15,7 +15,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from weightline.base.errors import InputError
-from weightline.ml.data.readers.formats import is_multibyte, name_of
+from weightline.ml.data.readers import formats
+from weightline.ml.data.readers.documents import document_text
+from weightline.ml.data.readers.formats import DOCUMENTS, format_of, is_multibyte, name_of
+from weightline.ml.data.readers.html_text import declared_encoding
 from weightline.store.manifest import StoredFile
 
 if sys.version_info >= (3, 14):
@@ -112,11 +115,42 @@ def in_blocks(chunks: Iterable[str], size: int) -> Iterator[str]:
 
 def read_text(local: Path, file: StoredFile, encoding: str | None) -> Iterator[str]:
     """The text in bounded chunks, with no byte-order mark, and with `\\n` for every line end."""
-    name = name_of(file)
+    if format_of(file.path) in DOCUMENTS:
+        yield from in_blocks([read_document(local, file, encoding)], CHUNK_BYTES)
+    else:
+        yield from _decoded(local, name_of(file), encoding)
+
+
+def read_document(
+    local: Path, file: StoredFile, encoding: str | None, only_start: bool = False
+) -> str:
+    """Raises `Unreadable` for a scan, a locked file and the like."""
+    name, kind = name_of(file), format_of(file.path)
+    content = whole_bytes(local, name)
+    if kind == "html":
+        encoding = declared_encoding(content[:_SAMPLE_BYTES]) or encoding
+        content = "".join(_decoded(local, name, encoding)).encode()
+    return unix_line_ends(document_text(kind, content, name, only_start))
+
+
+def whole_bytes(local: Path, name: str) -> bytes:
+    whole, size = io.BytesIO(), local.stat().st_size
+    for block in read_bytes(local, name, CHUNK_BYTES):
+        whole.write(block)
+        formats.require_size(name, whole.tell(), size, formats.MAX_WHOLE_BYTES)
+    _refuse_a_pointer(content := whole.getvalue(), name)
+    return content
+
+
+def _refuse_a_pointer(start: bytes, name: str) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise InputError(f"{name}: is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
+def _decoded(local: Path, name: str, encoding: str | None) -> Iterator[str]:
     blocks = read_bytes(local, name, CHUNK_BYTES)
     head = _start_of(blocks)
-    if head.startswith(_LFS_POINTER):
-        raise InputError(f"{name}: is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    _refuse_a_pointer(head, name)
     if _is_binary(head, encoding):
         raise InputError(
             f"{name}: is binary, or UTF-16 with no byte-order mark. "

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightline.base.errors import InputError, StoreUnavailable, WeightlineError, suggest
-from weightline.ml.data.readers.formats import binary_by_name, format_of, suffixes
+from weightline.ml.data.readers.formats import binary_by_name, format_of, is_converted, suffixes
 from weightline.ml.data.sources.local import is_litter, natural_order
 from weightline.recipe.data import HubDataset
 from weightline.store.manifest import StoredFile
@@ -87,7 +87,7 @@ def _is_data(entry: Any) -> bool:
     parts = entry.path.split("/")
     if not getattr(entry, "size", 0) or parts[-1] in _NOT_DATA or any(map(is_litter, parts)):
         return False
-    is_code_or_notes = entry.path.lower().endswith((".py", ".md"))
+    is_code_or_notes = entry.path.lower().endswith((".py", ".md")) or is_converted(entry.path)
     return binary_by_name(entry.path) is False and not is_code_or_notes
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from weightline.base.errors import InputError
 from weightline.base.paths import starting_at
-from weightline.ml.data.readers.formats import binary_by_name
+from weightline.ml.data.readers.formats import binary_by_name, suffixes_to_read
 from weightline.ml.data.readers.text import holds_binary
 from weightline.ml.data.sources import private_files as private
 from weightline.ml.data.sources.private_files import Kind, LeftOut
@@ -26,7 +26,7 @@ _NUMBER = re.compile("([0-9]+)")
 INDEXES = (".metadata", "_METADATA", "_metadata")
 """Litter among text, but torch's and Orbax's sharded checkpoints can't be loaded without theirs."""
 NOT_TEXT = (
-    "is neither text nor rows. Convert it to text, JSON Lines, CSV or Parquet. "
+    "is neither text nor rows. Save it as text, PDF, .docx, JSON Lines, CSV, .xlsx or Parquet. "
     "A Megatron pair goes in data.indexed."
 )
 _NAMES_SHOWN = 10
@@ -44,10 +44,17 @@ class Group(NamedTuple):
     entries: list[str]
     columns: dict[str, str]
     encoding: str | None
+    sheet: str | None = None
+    keep_markup: bool = False
+    is_transformed: bool = False
 
     @property
     def validates(self) -> bool:
         return self.folder == "validation"
+
+    def suffixes(self, name: str) -> str:
+        """How a stored file's name ends, which says how it is read."""
+        return suffixes_to_read(name, self.sheet, self.keep_markup)
 
 
 def data_of(recipe: Recipe) -> Data:
@@ -63,13 +70,18 @@ def source_key(data: Data, index: int) -> str:
 def groups_of(data: Data) -> Iterator[Group]:
     """Validation comes first, so that training can leave its files out."""
     columns = {str(role): name for role, name in data.columns.items()}
-    yield Group(
-        "validation", "data.validation_files", data.validation_files, columns, data.encoding
+    how = (
+        data.encoding,
+        data.validation_sheet or data.sheet,
+        bool(data.keep_markup),
+        bool(data.transform),
     )
+    yield Group("validation", "data.validation_files", data.validation_files, columns, *how)
     for index, source in enumerate(data.sources):
         columns = {str(role): name for role, name in source.columns.items()}
         key = f"{source_key(data, index)}.files"
-        yield Group(f"train/{index}", key, source.files, columns, source.encoding)
+        how = source.encoding, source.sheet, bool(source.keep_markup), bool(source.transform)
+        yield Group(f"train/{index}", key, source.files, columns, *how)
 
 
 def local_paths(recipe: Recipe, entry: str, to_validate: bool = False) -> tuple[list[str], bool]:

@@ -8,7 +8,12 @@ from typing import NamedTuple
 
 from weightline.base.errors import InputError, raise_together
 from weightline.job.stage import PlanContext
-from weightline.ml.data.readers.formats import binary_by_name, suffixes
+from weightline.ml.data.readers.formats import (
+    binary_by_name,
+    plain_name,
+    sheet_of,
+    suffixes,
+)
 from weightline.ml.data.sources import remote
 from weightline.ml.data.sources.emptiness import is_excused
 from weightline.ml.data.sources.local import (
@@ -24,6 +29,7 @@ from weightline.ml.data.sources.local import (
     shown_path,
     without_bookkeeping_or_other_splits,
 )
+from weightline.ml.data.sources.passed_over import has_an_export, is_no_table
 from weightline.ml.data.sources.private_files import LeftOut
 from weightline.recipe.recipe import Recipe
 from weightline.store.filesystems import open_filesystem
@@ -45,6 +51,8 @@ class Corpus:
     """Swept into training, but left out because they are validation files."""
     of_tasks: list[str] = field(default_factory=list)
     """Likewise, because the model is evaluated on them."""
+    exported: list[str] = field(default_factory=list)
+    """Documents and workbooks whose text or table lies beside them."""
 
 
 def corpus_path(folder: str, number: int, name: str) -> str:
@@ -73,8 +81,15 @@ def pin_corpus(recipe: Recipe, context: PlanContext, of_tasks: Collection[str | 
                 problems.append(str(error))
         kept: list[StoredFile] = []
         for file, swept in found.values():
+            path = corpus_path(group.folder, len(kept), group.suffixes(file.path))
             twin = held_out.get(file.sha256 or file.pinned_at)
-            if twin and swept:
+            if twin and _are_other_sheets(twin.path, path):
+                twin = None
+            if swept and is_no_table(recipe, group, path):
+                corpus.binary.append(str(file.source))
+            elif swept and has_an_export(str(file.source), found, group.sheet):
+                corpus.exported.append(str(file.source))
+            elif twin and swept:
                 corpus.held_out.append(str(file.source))
             elif twin:
                 fault = f"names {file.source}, which is held out as {twin.source}"
@@ -82,7 +97,6 @@ def pin_corpus(recipe: Recipe, context: PlanContext, of_tasks: Collection[str | 
             elif swept and file.size and file.sha256 in of_tasks and group.folder != "validation":
                 corpus.of_tasks.append(str(file.source))
             elif file.size:
-                path = corpus_path(group.folder, len(kept), file.path)
                 kept.append(file if file.path == path else file.model_copy(update={"path": path}))
         if group.entries and not kept and len(problems) == problems_before:
             fault = "has nothing to read: its files are empty, binary, excluded or held out."
@@ -94,6 +108,12 @@ def pin_corpus(recipe: Recipe, context: PlanContext, of_tasks: Collection[str | 
     raise_together(problems)
     corpus.files.sort(key=lambda file: not file.path.startswith("train/"))
     return corpus
+
+
+def _are_other_sheets(one: str, other: str) -> bool:
+    """With no name, a sheet is the only visible one, and so may be the one that is named."""
+    first, second = sheet_of(one), sheet_of(other)
+    return bool(first and second and plain_name(first) != plain_name(second))
 
 
 def _pin(

@@ -176,7 +176,7 @@ def test_a_rewards_folder_travels_without_secrets(lab):
 
 
 def test_a_folder_of_documents_is_not_trained_on_its_readme(lab):
-    for name in ("README.md", "1.pdf", "2.pdf", "3.docx"):
+    for name in ("README.md", "1.doc", "2.doc", "3.epub"):
         lab.write(f"books/{name}", "Text.")
 
     def obstacle(**data):
@@ -184,7 +184,7 @@ def test_a_folder_of_documents_is_not_trained_on_its_readme(lab):
         return stage_named("corpus").request(recipe, {}, context(lab)).obstacle
 
     assert "3 documents or archives that can't be read" in obstacle()
-    assert obstacle(exclude="*.pdf") is None
+    assert obstacle(exclude="*.doc") is None
 
 
 @pytest.mark.parametrize("entry", ["", "**", "**/*.py"])
