@@ -101,7 +101,7 @@ def task_of(shop, recipe):
     project = Project(shop.root)
     project.store = shop.store
     resolver = Resolver(project)
-    for stage in ("corpus", "tokenizer", "dataset", "init_checkpoint"):
+    for stage in ("corpus", "tokenizer", "dataset", "init_checkpoint", *recipe.further_models):
         resolver.resolved[StageRef(recipe.name, stage)] = shop.build(recipe, stage).manifest
     task = decide_by_key(resolver, resolver.resolve(StageRef(recipe.name, "weights"))).task()
     for files in task.attachments.values():

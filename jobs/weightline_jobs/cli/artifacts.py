@@ -228,7 +228,11 @@ def lineage(
         )
         for role, read in manifest.details.get("read", {}).items():
             lines.append(f"{role}: {read['from']}  {read['digest'][:12]}")
-        whose = {"champion": "the champion's ", "parent": "the parent's "}
+        whose = {"champion": "the champion's ", "parent": "the parent's "} | {
+            role: f"the {role.replace('_', ' ')}'s "
+            for role, each in manifest.inputs.items()
+            if each.role == "hf_export" != role
+        }
         inputs = [
             f"{whose.get(role, '')}{each.stage} {each.key[:12]}"
             for role, each in manifest.inputs.items()

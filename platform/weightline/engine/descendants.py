@@ -227,5 +227,5 @@ def _through_weights(consumer: Manifest, name: str, wanted: Input) -> bool:
 
 
 def _within_a_model(consumer: Manifest, name: str, wanted: Input) -> bool:
-    is_further_model = consumer.role == "weights" and wanted.role == "hf_export"
+    is_further_model = wanted.role == "hf_export" and name != wanted.role
     return name != "parent" and not is_further_model and _through_weights(consumer, name, wanted)

@@ -17,6 +17,7 @@ from weightline.job.observer import Observer
 from weightline.job.saved_weights import publish_saved_weights, saved_weights, training_key_of
 from weightline.job.stage import StageRef
 from weightline.job.task import last_attempt
+from weightline.recipe.objective import TEACHER
 from weightline.runtime.pruning import complete_checkpoints
 from weightline.stages import training_stage
 from weightline.store.manifest import Manifest
@@ -50,7 +51,8 @@ def export_at_step(
 def evaluation_of(resolver: Resolver, name: str, export: Manifest, observer: Observer) -> Manifest:
     """By the recipe's `evaluate`, as a job on its cluster."""
     weights = resolver.store.require(export.inputs["weights"])
-    inputs = {"hf_export": export, "dataset": resolver.store.require(weights.inputs["dataset"])}
+    roles = [role for role in ("dataset", TEACHER) if role in weights.inputs]
+    inputs = {"hf_export": export} | {r: resolver.store.require(weights.inputs[r]) for r in roles}
     resolved = resolver.with_inputs(StageRef(name, "evaluation"), inputs)
     return _obtain(resolver, resolved, observer, f"Scoring {name}@{weights.metrics['steps']}.")
 

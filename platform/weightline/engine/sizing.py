@@ -17,7 +17,7 @@ from weightline.base.units import format_bytes, format_duration
 from weightline.engine.estimate import host
 from weightline.engine.estimate.duration import Measurements
 from weightline.engine.estimate.needs import Estimate
-from weightline.engine.estimate.training import estimate, model_size
+from weightline.engine.estimate.training import estimate, further_model_size, model_size
 from weightline.engine.graph import provider
 from weightline.engine.placement import Placement
 from weightline.engine.plan import Decision
@@ -183,7 +183,8 @@ class Sizer:
             return None
 
         downloads = not self._resolver.store.storage.on_disk
-        return Scale(layout, bytes_of, lambda: self._model(recipe.name), downloads)
+        further = functools.partial(further_model_size, self._resolver, recipe)
+        return Scale(layout, bytes_of, lambda: self._model(recipe.name), downloads, further)
 
     def _room(self, cluster: Cluster, layout: Layout) -> Room | None:
         return self._resolver.clusters.room(cluster, layout, self._patience)

@@ -49,6 +49,8 @@ class Scale:
     """The recipe's. It may import torch."""
     downloads: bool = True
     """False for a store on disk, whose files are read where they lie."""
+    further_model: Callable[[str], ModelSize | None] = lambda _: None
+    """One that the training reads beside its own, by the name of its input."""
 
     def on_disk(self, stored: float) -> float:
         """What inputs of that size take of a node's disk."""

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from weightline.recipe.model import RecipeReference, recipe_reference
 
 DEFAULT_OBJECTIVE = "pretrain"
+TEACHER = "teacher"
+"""The further model that a training imitates. The evaluation measures how close it has come."""
 
 Head = Literal["causal_lm", "score"]
 """What a model gives: the next token, or one number for a whole text."""
@@ -41,6 +43,8 @@ class ObjectiveSpec:
     name: ClassVar[str]
     config_class: ClassVar[str]
     """The trainer's, with its module. A recipe may set its fields under `train`."""
+    config_bases: ClassVar[tuple[str, ...]] = ()
+    """Those of its base classes, short of transformers' own, that add fields."""
     own_keys: ClassVar[tuple[str, ...]] = ()
     """Those of `train.OBJECTIVES_KEYS` that it takes."""
     needed_keys: ClassVar[Mapping[str, str]] = {}
@@ -56,6 +60,8 @@ class ObjectiveSpec:
     """Whether the model writes the answers that it is trained on."""
     held_out_metrics: ClassVar[tuple[str, ...]] = ()
     """What the evaluation measures on its held-out rows, besides their loss."""
+    completion_key: ClassVar[str] = "max_completion_length"
+    """The key of `train` that sets its `completion_length`."""
 
     def further_models(self, train: Any) -> Mapping[str, FurtherModel]:
         """Given the `train` section: by the name of the input under which a job gets each."""

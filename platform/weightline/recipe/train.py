@@ -140,7 +140,15 @@ _CHOICES = {
     "lr_scheduler_type": ("transformers.trainer_utils", "SchedulerType"),
     "optim": ("transformers.training_args", "OptimizerNames"),
 }
-OBJECTIVES_KEYS = ("packing", "assistant_only_loss", "eos_token", "rewards", "sandbox")
+OBJECTIVES_KEYS = (
+    "packing",
+    "assistant_only_loss",
+    "eos_token",
+    "rewards",
+    "sandbox",
+    "teacher",
+    "teacher_revision",
+)
 """The keys that only some objectives take."""
 _ONLY_WITH_COMMAND = ("adapter", "source", "inputs", "arguments", "launch")
 _PLAIN_TYPES = {"bool": bool, "int": int, "float": float}
@@ -149,8 +157,8 @@ _PLAIN_TYPES = {"bool": bool, "int": int, "float": float}
 def trainer_keys(objective: ObjectiveSpec | None = None) -> dict[str, str]:
     """The trainer's keys that a recipe may set, with their annotations. By default, everyone's."""
     fields = dataclass_fields("transformers.training_args", "TrainingArguments")
-    if objective:
-        fields = fields | dataclass_fields(*objective.config_class.rsplit(".", 1))
+    for config in (*objective.config_bases, objective.config_class) if objective else ():
+        fields = fields | dataclass_fields(*config.rsplit(".", 1))
     return {key: annotation for key, annotation in fields.items() if key not in OWNED_KEYS}
 
 
@@ -194,6 +202,10 @@ class Train(Section):
     """Each reward's name, or `file.py:function`, with its weight."""
     sandbox: Sandbox | None = None
     """Where code rewards run generated code."""
+    teacher: str | None = Field(None, exclude_if=is_unset)
+    """The model to learn from: a hub name, a folder or `recipe:NAME`."""
+    teacher_revision: str | None = Field(None, exclude_if=is_unset)
+    """The hub branch, tag or commit of `teacher`."""
     command: Command | None = Field(None, exclude_if=is_unset)
     """An outside trainer, with placeholders such as `{data}` and `{output}`."""
     adapter: str | None = Field(None, exclude_if=is_unset)
@@ -216,7 +228,7 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _keys_suit_the_trainer(self, info: ValidationInfo) -> Self:
-        unfit = ("lora", "rewards", "sandbox") if self.command else _ONLY_WITH_COMMAND
+        unfit = ("lora", "rewards", "sandbox", "teacher") if self.command else _ONLY_WITH_COMMAND
         text = (
             "is for weightline's own trainer. Remove it, or remove train.command."
             if self.command

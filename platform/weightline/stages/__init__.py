@@ -12,6 +12,7 @@ STAGE_NAMES = [
     "tokenizer",
     "dataset",
     "init_checkpoint",
+    "teacher",
     "weights",
     "hf_export",
     "evaluation",

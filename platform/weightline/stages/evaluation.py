@@ -29,6 +29,7 @@ from weightline.ml.models.context_length import default_length
 from weightline.ml.models.loading import Loading
 from weightline.ml.objectives import objective_of, question_formats, row_format_of
 from weightline.recipe.keyed_variables import keyed_variables
+from weightline.recipe.objective import TEACHER
 from weightline.recipe.recipe import Recipe
 from weightline.stages.corrections import key_of
 from weightline.stages.external.evaluation import CommandEvaluation
@@ -37,6 +38,7 @@ from weightline.stages.external.stage_selection import (
     left_out,
     why_no_export,
 )
+from weightline.stages.further_models import further_inputs
 from weightline.store.cache import DEFAULT_LIMIT
 from weightline.store.manifest import Manifest, Metrics, attachment_digest
 from weightline.store.store import Store
@@ -73,7 +75,10 @@ class Evaluation(Stage[EvaluationParams]):
         return why_no_export(recipe)
 
     def consumes(self, recipe: Recipe) -> Wanted:
-        return roles("hf_export", "dataset") if recipe.data else roles("hf_export")
+        own = roles("hf_export", "dataset") if recipe.data else roles("hf_export")
+        return own | {
+            name: each for name, each in further_inputs(recipe).items() if name == TEACHER
+        }
 
     def reads(self, recipe: Recipe) -> list[Any]:
         own = [recipe.written("evaluate"), recipe.train.max_length]
@@ -173,6 +178,9 @@ class Evaluation(Stage[EvaluationParams]):
             return Needs(cores_for(layout))
         each = GPU_PROCESS_BYTES if layout.gpus_per_node else 2 * TORCH_BYTES + model.loaded
         files = (scale.bytes_of("hf_export") or model.loaded) + (scale.bytes_of(BESIDE) or 0)
+        if teacher := scale.further_model(TEACHER):
+            each += teacher.largest_part if layout.gpus_per_node else teacher.loaded
+            files += teacher.loaded
         held_out = min(scale.bytes_of("dataset") or 0, DEFAULT_LIMIT)
         memory = layout.processes_per_node * (each + model.largest_part)
         return Needs(cores_for(layout), memory, 0.1 * GB + scale.on_disk(files + held_out))

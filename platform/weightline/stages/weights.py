@@ -160,6 +160,7 @@ class Weights(Stage[TrainingParams]):
         unkeyed |= added.arguments
         options = {"arguments": unkeyed, "by_depth": is_by_depth(recipe), **added.options}
         obstacle = length_problem(recipe, length, model.details.get("max_length"))
+        obstacle = obstacle or _objective_of(recipe).obstacle(recipe, inputs, length, context.store)
 
         def request_for(params: TrainingParams) -> Request[TrainingParams]:
             request = Request(params, attachments, options, obstacle)

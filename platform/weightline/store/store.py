@@ -7,11 +7,11 @@ import contextlib
 import functools
 import json
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
@@ -203,6 +203,26 @@ class Store:
             return StoredFile(path=path, size=size, sha256=sha256, stored_at=stored_at)
 
         return in_parallel(upload, sorted(path for path in folder.rglob("*") if path.is_file()))
+
+    @contextlib.contextmanager
+    def opened(self, file: StoredFile) -> Iterator[IO[bytes]]:
+        """For a look at it where there is no job, and so no cache."""
+        place = str(file.pinned_at or file.stored_at)
+        try:
+            with Path(place).open("rb") if file.pinned_at else self.storage.open(place) as opened:
+                yield opened
+        except (FileNotFoundError, ValueError) as error:
+            raise DamagedFile(
+                f"{place} can't be read: {error}. Run `weightline verify --repair`."
+            ) from None
+
+    def json_of(self, artifact: Manifest, path: str) -> dict[str, Any]:
+        """Empty if it has no such file."""
+        for file in artifact.files:
+            if file.path == path:
+                with self.opened(file) as opened:
+                    return dict(json.load(opened))
+        return {}
 
     def uri(self, manifest: Manifest) -> str:
         return self.storage.uri(manifest.folder)

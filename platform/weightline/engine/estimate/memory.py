@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weightline.ml.train.speed_ups.architectures import FLATTENED, can_slice
-from weightline.ml.train.workload import FOUR_BIT_BYTES, Workload, tokens_per_slice
+from weightline.ml.train.workload import FOUR_BIT_BYTES, SLICE_COPIES, Workload, tokens_per_slice
 from weightline.recipe.train import MUON
 
 # Tensors that an activation function keeps, where it is written as several operations.
@@ -51,6 +51,9 @@ def _loss_scratch(work: Workload) -> float:
     dimensions, tokens = work.dimensions, work.tokens_at_once
     if not work.cost.has_logits:
         return 0
+    if copies := work.cost.whole_logits:
+        rows = min(tokens, tokens_per_slice(SLICE_COPIES * dimensions.vocabulary, work.on_gpu))
+        return (copies * tokens + SLICE_COPIES * rows) * dimensions.vocabulary * 4
     if not work.cost.is_padded:
         if work.arguments.get("use_liger_kernel"):
             return 2 * dimensions.head * 4
@@ -260,6 +263,8 @@ def _passes(work: Workload) -> list[Parts]:
     ]
     if work.cost.generates and not work.vllm:
         moments.append({"generation": _generation(work)})
+    if writer := work.further_models.get(work.cost.writer or ""):
+        moments.append({"generation": _generation(replace(work, dimensions=writer.dimensions))})
     return moments
 
 

@@ -182,8 +182,16 @@ def model_size(resolver: Resolver, name: str) -> ModelSize | None:
     recipe = resolver.recipe(name)
     with contextlib.redirect_stdout(sys.stderr):
         parameters, dimensions, _ = _model(resolver, recipe)
-    if not parameters:
-        return None
+    return _size(recipe, parameters, dimensions) if parameters else None
+
+
+def further_model_size(resolver: Resolver, recipe: Recipe, name: str) -> ModelSize | None:
+    with contextlib.redirect_stdout(sys.stderr):
+        found = (_further_models(resolver, recipe) or {}).get(name)
+    return _size(recipe, found.dimensions.parameters, found.dimensions) if found else None
+
+
+def _size(recipe: Recipe, parameters: int, dimensions: Dimensions | None) -> ModelSize:
     loaded = parameters * (2 if recipe.model.dtype == "bfloat16" else 4)
     return ModelSize(parameters, loaded, largest_part(dimensions) if dimensions else loaded // 8)
 

@@ -60,6 +60,11 @@ class Sizes:
         layers = model.get_submodule(stack).named_children()
         return cls({f"{stack}.{n}": _bytes_in(each) for n, each in layers}, _beside(model, stack))
 
+    def beside(self, other: "Sizes") -> "Sizes":
+        """Both at once, for choosing the GPUs."""
+        layers, rest = ({f"other.{k}": v for k, v in e.items()} for e in (other.layers, other.rest))
+        return Sizes({**self.layers, **layers}, {**self.rest, **rest})
+
     def device_map(self, gpus: Mapping[str, int]) -> dict[str, str]:
         """Even shares of the layers, in order. Those that no GPU has room for stay on disk."""
         sizes = [*self.layers.values(), *self.rest.values()]

@@ -114,17 +114,25 @@ def _token_losses(model: Any, batch: Sequence[np.ndarray]) -> tuple[torch.Tensor
             ignore_index=_PADDING,
             reduction="none",
         ).view(len(rows), -1)
-        for span, logits in _logits_in_pieces(model, inputs)
+        for span, logits in logits_in_pieces(model, inputs, piece_length([model], inputs))
     ]
     real = targets != _PADDING
     return targets[real].cpu(), torch.cat(pieces, dim=1)[real].cpu().double()
 
 
-def _logits_in_pieces(model: Any, inputs: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Spans of positions with their logits. Those of one long window can outweigh the model."""
+def piece_length(models: Sequence[Any], inputs: torch.Tensor) -> int:
+    """For how many positions these models may have logits at once."""
     rows, length = inputs.shape
-    step = max(1, logit_positions(model) // rows)
-    if step >= length or "logits_to_keep" not in inspect.signature(model.forward).parameters:
+    if any("logits_to_keep" not in inspect.signature(each.forward).parameters for each in models):
+        return length
+    return max(1, min(map(logit_positions, models)) // (rows * len(models)))
+
+
+def logits_in_pieces(
+    model: Any, inputs: torch.Tensor, step: int
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Spans of positions with their logits. Those of one long window can outweigh the model."""
+    if step >= (length := inputs.shape[1]):
         yield slice(None), model(input_ids=inputs, use_cache=False).logits
         return
     positions = torch.arange(length, device=inputs.device)

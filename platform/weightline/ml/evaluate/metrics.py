@@ -13,12 +13,14 @@ from weightline.store.manifest import Manifest, Metrics, Record
 STDERR = "_stderr"
 PER_TOKEN = "validation_loss"
 """The one metric whose unit depends on the tokenizer."""
+TEACHER_METRICS = ("teacher_kl", "teacher_agreement")
 
 _LOWER_IS_BETTER = re.compile(
-    r"(.*_)?(loss|bits_per_byte|perplexity|ppl|brier_score|ter|wer|cer|r?mse|mae)"
+    r"teacher_kl|(.*_)?(loss|bits_per_byte|perplexity|ppl|brier_score|ter|wer|cer|r?mse|mae)"
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"core|(.*_)?(accuracy|acc|acc_norm|exact_match|em|f1|mcc|bleu|chrf|rouge[12L]|pass_at_\d+)"
+    r"core|teacher_agreement|"
+    r"(.*_)?(accuracy|acc|acc_norm|exact_match|em|f1|mcc|bleu|chrf|rouge[12L]|pass_at_\d+)"
 )
 
 

@@ -14,6 +14,7 @@ from weightline.ml.data.chat.row_format import Likelihood, RowFormat, StoredRow
 from weightline.ml.data.chat.vocabulary import Spellings, Vocabulary
 from weightline.ml.data.tokenizer.encoder import Encoder
 from weightline.ml.evaluate import devices
+from weightline.ml.evaluate.closeness import closeness
 from weightline.ml.evaluate.loss import Measure, bits_per_byte_only, score_rows, score_windows
 from weightline.ml.evaluate.metrics import tokens_of
 from weightline.ml.evaluate.samples import Prompter, answer_samples, text_after, write_samples
@@ -25,7 +26,7 @@ from weightline.ml.evaluate.texts import held_out_windows, training_sample_token
 from weightline.ml.evaluate.unseen import Unseen
 from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.loading import load_model
-from weightline.recipe.objective import Head
+from weightline.recipe.objective import TEACHER, Head
 from weightline.store.manifest import Metrics
 
 _CONTEXT_TOKENS = 8
@@ -162,6 +163,9 @@ def own_gpus(
     """For a job on GPUs: those of this rank, which can hold each of the models in turn."""
     trusted = params.loading.trust_remote_code
     sizes = [devices.Sizes.of(each.folder(), params.dtype, trusted) for each in models]
+    if teacher := work.inputs.get(TEACHER):
+        beside = devices.Sizes.of(teacher.folder(), params.dtype, trusted)
+        sizes = [each.beside(beside) for each in sizes]
     return devices.gpus_of_rank(sizes, devices.visible_gpus(), work.rank_info.local_rank)
 
 
@@ -177,6 +181,28 @@ def _load(params: EvaluationParams, gpus: Mapping[str, int], work: BuildContext)
     return Subject(model, folder, max(1, tokens), trusted, as_served=True)
 
 
+def _against_teacher(
+    subject: Subject,
+    row_format: RowFormat,
+    params: EvaluationParams,
+    unseen: Unseen,
+    gpus: Mapping[str, int],
+    work: BuildContext,
+) -> Metrics:
+    """A model with other tokens, as a champion may be, has no distribution to compare."""
+    if _other_tokenizer(work) or not work.inputs["dataset"].manifest.metrics["validation_examples"]:
+        return {}
+    folder, trusted = work.inputs[TEACHER].folder(), params.loading.trust_remote_code
+    if gpus:
+        left = {name: devices.free_bytes(name) for name in gpus}
+        aside = replace(work, scratch=work.scratch / TEACHER)
+        teacher = devices.load_onto(left, folder, params.dtype, trusted, aside)
+    else:
+        teacher = load_model(folder, dtype=params.dtype, trust_remote_code=trusted)
+    sequences = (each for row in unseen.rows() for each in row_format.sequences(row))
+    return closeness(subject.model, teacher, sequences, subject.encoder.vocab_size, work)
+
+
 def score(
     params: EvaluationParams,
     objective: HeldOut | None,
@@ -190,6 +216,8 @@ def score(
         return {}  # It has no pairs to rank, and can do nothing else.
     if objective and objective.rows:
         metrics = _on_rows(subject, objective.rows, objective.measure, params, unseen, work)
+        if TEACHER in work.inputs:
+            metrics |= _against_teacher(subject, objective.rows, params, unseen, gpus, work)
     else:
         metrics = on_text(subject, params, unseen, work)
     if params.tasks:

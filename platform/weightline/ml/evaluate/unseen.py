@@ -121,8 +121,9 @@ class Unseen:
         return [led[start : stop + 1] for start, stop in spans_of(left)]
 
     def _count(self, task: str | None, unit: str, count: int, of: int, in_part: int = 0) -> None:
-        if count or in_part:
-            self.left_out.append(LeftOut(task=task, unit=unit, count=count, of=of, in_part=in_part))
+        found = LeftOut(task=task, unit=unit, count=count, of=of, in_part=in_part)
+        if (count or in_part) and found not in self.left_out:
+            self.left_out.append(found)
 
     def _recall_or_search(self) -> dict[str, list[list[int]]]:
         """A parent, a champion and every training on the same data have the same answer."""

@@ -12,7 +12,7 @@ from weightline.base.secrets import TOKEN, URL_LOGIN, certain_secrets, names_a_c
 from weightline.base.units import format_bytes
 from weightline.ml.data.cleaning import summary
 from weightline.ml.models.heads import has_score_head
-from weightline.recipe.objective import DEFAULT_OBJECTIVE
+from weightline.recipe.objective import DEFAULT_OBJECTIVE, TEACHER
 from weightline.store.ancestry import Ancestry, source_sizes
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
@@ -95,6 +95,7 @@ def model_card(
         "Precision": config.get("dtype") or config.get("torch_dtype"),
         "Started from": start and _origin(store, start),
         "Objective": params.get("objective"),
+        **(_further_models(store, weights) if trained else {}),
         "LoRA": params.get("lora") and _adapter(params),
         "Rewards": _rewards(params),
         "System prompt": _without_secrets(chat.get("system_prompt")),
@@ -167,9 +168,7 @@ def _input(store: Store, manifest: Manifest | None, role: str) -> Manifest | Non
 
 def _origin(store: Store, start: Manifest) -> str:
     if wanted := start.inputs.get("parent"):
-        parent = _input(store, start, "parent")
-        name = f"recipe {parent.made.recipe}" if parent else "an earlier model"
-        return f"{name} (export {wanted.key})"
+        return _export(_input(store, start, "parent"), wanted.key)
     hub = start.details.get("hub")
     on_hub = hub and f"{hub['name']} (commit {hub['commit']})"
     if merged := start.details.get("merged"):
@@ -183,6 +182,21 @@ def _origin(store: Store, start: Manifest) -> str:
         return f"the weights of model.command (digest {start.digest})"
     folder = next((file.source.rpartition("/")[0] for file in start.files if file.source), "")
     return f"the folder {without_paths(folder)} (digest {start.digest})"
+
+
+def _further_models(store: Store, weights: Manifest) -> dict[str, str]:
+    found = {}
+    for name, wanted in weights.inputs.items():
+        label, model = name.replace("_", " ").capitalize(), _input(store, weights, name)
+        if wanted.role == "hf_export":
+            found[label] = _export(model, wanted.key)
+        elif model and wanted.role == TEACHER:
+            found[label] = _origin(store, model)
+    return found
+
+
+def _export(model: Manifest | None, key: str) -> str:
+    return f"{f'recipe {model.made.recipe}' if model else 'an earlier model'} (export {key})"
 
 
 def _adapter(params: Mapping[str, Any]) -> str:

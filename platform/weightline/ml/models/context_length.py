@@ -79,6 +79,6 @@ def _check_room_to_complete(recipe: Recipe, completion: int, limit: int) -> None
         fix = f"Use {limit - limit // 2}, say, with train.max_length: {limit // 2}."
     beside = f"a prompt of {prompt} tokens (train.max_length)" if prompt else "a prompt"
     raise recipe.error(
-        "train.max_completion_length",
+        f"train.{recipe.objective.completion_key}",
         f"is {completion}, which with {beside} is beyond the model's {limit} positions. {fix}",
     )

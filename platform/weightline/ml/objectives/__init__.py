@@ -16,6 +16,7 @@ _NAMES = (
     "grpo",
     "kto",
     "reward",
+    "distill",
 )
 
 

@@ -15,7 +15,8 @@ from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import ObjectiveSpec
 from weightline.recipe.recipe import Recipe
-from weightline.store.manifest import Metrics, StoredFile
+from weightline.store.manifest import Manifest, Metrics, StoredFile
+from weightline.store.store import Store
 
 Plots = dict[str, dict[str, str]]
 """Each plot's title, with the names of its curves by their labels."""
@@ -69,6 +70,12 @@ class Objective(ObjectiveSpec, ABC):
 
     def additions(self, recipe: Recipe, context: PlanContext) -> Additions:
         return Additions()
+
+    def obstacle(
+        self, recipe: Recipe, inputs: Mapping[str, Manifest], length: int, store: Store
+    ) -> str | None:
+        """Why it can't train on these inputs, with rows of that length. Asked before its job."""
+        return None
 
     @abstractmethod
     def cost(self, arguments: Mapping[str, Any]) -> Cost:

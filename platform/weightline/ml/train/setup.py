@@ -78,7 +78,10 @@ class Setup:
 
     def load_further(self, name: str) -> Any:
         """The frozen language model of an input, held as a reference is."""
-        return self._sharded(self._load(self.work.inputs[name].folder()).requires_grad_(False))
+        model = self._sharded(self._load(self.work.inputs[name].folder()).requires_grad_(False))
+        if is_fsdp(self.options.strategy):  # Each token gathers the layers, on all ranks.
+            model.generate = functools.partial(model.generate, synced_gpus=True)
+        return model
 
     def _sharded(self, model: Any) -> Any:
         if is_fsdp(self.options.strategy):

@@ -5,15 +5,11 @@ with nearly one row. Under a frozen head they keep one logit, so the model can't
 `plan` calls this, so it reads a few rows from the stored files and imports no torch.
 """
 
-import contextlib
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
-from weightline.base.errors import DamagedFile
 from weightline.ml.models.files import read_header
 from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.store.manifest import Manifest, StoredFile
@@ -41,7 +37,7 @@ def rows_to_train(
         return []
     new = {*range(*model.details.get("new_rows", (0,))), *tokenizer.details.get("new_tokens", ())}
     added = [
-        each["id"] for each in _json(tokenizer, "tokenizer.json", store).get("added_tokens", ())
+        each["id"] for each in store.json_of(tokenizer, "tokenizer.json").get("added_tokens", ())
     ]
     read, written = (used & set(added) for used in _tokens_used(inputs["dataset"], store))
     if not (new or read or written):
@@ -53,7 +49,7 @@ def rows_to_train(
         return []
     if embedding and not trains_embedding:
         # A padding token's row is empty on purpose.
-        padding = _json(model, "config.json", store).get("pad_token_id")
+        padding = store.json_of(model, "config.json").get("pad_token_id")
         new |= _untrained(embedding, read - {padding}, added)
     if (head := head or embedding) and not trains_head:
         new |= _untrained(head, written, added)
@@ -75,7 +71,7 @@ class _Table:
 
         dtype = np.dtype(_NUMPY_TYPES[self.dtype])
         size, parts = self.shape[1] * dtype.itemsize, []
-        with _opened(self.file, self.store) as opened:
+        with self.store.opened(self.file) as opened:
             for number in numbers:
                 opened.seek(self.start + number * size)
                 parts.append(np.frombuffer(opened.read(size), dtype))
@@ -110,7 +106,7 @@ def _tables(model: Manifest, tokens: int, store: Store) -> tuple[_Table | None, 
     tables = {}
     files = [file for file in model.files if re.fullmatch(r"model.*\.safetensors", file.path)]
     for file in files:
-        with _opened(file, store) as opened:
+        with store.opened(file) as opened:
             header, data_start = read_header(opened, file.size)
         for name, entry in header.items():
             shape = entry["shape"]
@@ -135,7 +131,7 @@ def _tokens_used(dataset: Manifest, store: Store) -> tuple[set[int], set[int]]:
     files = [file for file in dataset.files if re.fullmatch(r"train/.*\.parquet", file.path)]
     files = list(_spread(sorted(files, key=lambda file: file.path), _GROUPS_READ // 8))
     for file in files:
-        with _opened(file, store) as opened, pq.ParquetFile(opened) as parquet:
+        with store.opened(file) as opened, pq.ParquetFile(opened) as parquet:
             for group in _spread(range(parquet.num_row_groups), _GROUPS_READ // len(files)):
                 table = parquet.read_row_group(group, use_threads=False)
                 for ids, is_read, is_written in _sequences(table):
@@ -143,7 +139,7 @@ def _tokens_used(dataset: Manifest, store: Store) -> tuple[set[int], set[int]]:
                     written.update(np.unique(ids[is_written]).tolist())
                 of_tokens = [name for name in table.column_names if name.endswith("_ids")]
                 if of_tokens == ["prompt_ids"]:  # The model writes the answers.
-                    written.update(_json(dataset, "chat.json", store)["stop_token_ids"])
+                    written.update(store.json_of(dataset, "chat.json")["stop_token_ids"])
     return read, written
 
 
@@ -173,23 +169,3 @@ def _spread(items: Sequence[Any], most: int) -> Sequence[Any]:
 
 def _names(modules: str | list[str] | None) -> list[str]:
     return modules if isinstance(modules, list) else []
-
-
-def _json(artifact: Manifest, path: str, store: Store) -> dict[str, Any]:
-    for file in artifact.files:
-        if file.path == path:
-            with _opened(file, store) as opened:
-                return dict(json.load(opened))
-    return {}
-
-
-@contextlib.contextmanager
-def _opened(file: StoredFile, store: Store) -> Iterator[IO[bytes]]:
-    place = str(file.pinned_at or file.stored_at)
-    try:
-        with Path(place).open("rb") if file.pinned_at else store.storage.open(place) as opened:
-            yield opened
-    except (FileNotFoundError, ValueError) as error:
-        raise DamagedFile(
-            f"{place} can't be read: {error}. Run `weightline verify --repair`."
-        ) from None

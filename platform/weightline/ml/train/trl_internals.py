@@ -16,6 +16,12 @@ def reference_from(load: Callable[[], Any]) -> contextlib.AbstractContextManager
     return mock.patch("trl.trainer.grpo_trainer.create_model_from_path", lambda *_, **__: load())
 
 
+def any_vocabulary_size(teacher: Any, student: Any) -> contextlib.AbstractContextManager[Any]:
+    """GKDTrainer refuses heads of two sizes, also where the further rows are only padding."""
+    size = student.config.get_text_config().vocab_size
+    return mock.patch.object(teacher.config.get_text_config(), "vocab_size", size)
+
+
 class TakesTokenizedRows:
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset

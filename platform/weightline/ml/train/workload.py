@@ -14,6 +14,8 @@ from weightline.store.manifest import Record
 # A CPU's slice should stay in its cache. A GPU's should be large enough to keep it busy.
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 20, 1 << 28
 _FEWEST_TOKENS = 512
+SLICE_COPIES = 8
+"""Of a slice's logits, while two models' distributions over it are compared."""
 # NF4 keeps a 32-bit scale for every 64 weights.
 FOUR_BIT_BYTES = 0.5 + 4 / 64
 
@@ -36,6 +38,10 @@ class Cost:
     """False where the model gives one score for a whole sequence."""
     uses: int = 1
     """How often a sequence is trained on, once it has been written and has had those passes."""
+    whole_logits: int = 0
+    """How many copies of all tokens' logits its loss holds, if it does not go by tiles."""
+    writer: str | None = None
+    """The further model that generates too, if one does."""
 
     @property
     def reference_passes(self) -> int:
