@@ -145,6 +145,8 @@ class Data(Source):
     """For conversations that have none of their own."""
     max_dropped: float = Field(0.1, ge=0, le=1)
     """The share of rows that may be dropped before the stage fails."""
+    long_rows: Literal["cut", "drop"] = Field("cut", exclude_if=lambda fate: fate == "cut")
+    """Whether a row that is longer than train.max_length loses its end, or is left out."""
     copy_files: bool = Field(True, alias="copy")
     """False pins local files where they are. Every worker must see them at the same path."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from weightline.ml.data.chat.columns import Cells, Header, Roles
-from weightline.ml.data.chat.example import Example, Unusable, as_text
+from weightline.ml.data.chat.example import Example, TooLong, Unusable, as_text
 from weightline.ml.data.chat.row_format import (
     Encoded,
     Retokenize,
@@ -86,7 +86,9 @@ class AnsweredRows(RowFormat):
             if any(trained):
                 kept.append((ids, trained))
         if not kept:
-            raise Unusable(encoder.no_room if truncated else "the row has nothing to train on")
+            if truncated:
+                raise TooLong(encoder.no_room)
+            raise Unusable("the row has nothing to train on")
         row, ends, notes = _joined(kept), frozenset(rendered.ends), frozenset(rendered.notes)
         return Encoded(row, len(row["input_ids"]), truncated, ends, notes=notes)
 

@@ -20,7 +20,7 @@ from weightline.base.errors import InputError
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.ml.data.chat.earlier_release import TRAINS_EVERY_TURN
 from weightline.ml.data.chat.encoding import ExampleEncoder
-from weightline.ml.data.chat.example import Example, Unusable
+from weightline.ml.data.chat.example import Example, TooLong, Unusable
 from weightline.ml.data.chat.files import SHARED_PROMPT, SOURCE_STARTS, write_examples
 from weightline.ml.data.chat.marks import Unwanted
 from weightline.ml.data.chat.reading import Sources
@@ -136,7 +136,7 @@ class _Assembly:
             try:
                 if isinstance(example, Unusable):
                     raise example
-                encoded = self._format.encode(example, self._encoder)
+                encoded = self._encode(example)
             except Unusable as reason:
                 self._dropped.add(place, str(reason))
                 counts["unwanted" if isinstance(reason, Unwanted) else "dropped"] += 1
@@ -161,6 +161,14 @@ class _Assembly:
                     opening = self._encoder.with_system(example.prompt)[:1]
                     said = (each["content"] for each in opening if each["role"] == "system")
                     self._system_prompts.add(next(said, None))
+
+    def _encode(self, example: Example) -> Encoded:
+        if not self._params.drops_long_rows:
+            return self._format.encode(example, self._encoder)
+        with contextlib.suppress(TooLong):
+            if not (encoded := self._format.encode(example, self._encoder)).truncated:
+                return encoded
+        raise Unwanted("the row is longer than train.max_length, and data.long_rows is drop")
 
     def _note(self, encoded: Encoded) -> None:
         self._ends |= encoded.ends

@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from weightline.base.errors import InputError
-from weightline.ml.data.chat.example import Example, Message, Unusable
+from weightline.ml.data.chat.example import Example, Message, TooLong
 from weightline.ml.data.chat.settings import ExampleParams
 from weightline.ml.data.chat.template_forms import REASONING, with_thought_apart
 from weightline.ml.data.chat.turns import Chat, Conversation, Turn, name_of
@@ -121,7 +121,7 @@ class ExampleEncoder:
     def prompt_ids(self, prompt: str) -> list[int]:
         """They leave room for at least one token of an answer."""
         if len(ids := self.ids("", prompt)) >= self.params.max_length:
-            raise Unusable(self.no_room)
+            raise TooLong(self.no_room)
         return ids
 
     def ids(self, before: str, text: str) -> list[int]:

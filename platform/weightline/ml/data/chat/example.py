@@ -26,6 +26,10 @@ class Unusable(Exception):
     """The row is dropped. Rows are counted by this message, so it holds nothing of the row."""
 
 
+class TooLong(Unusable):
+    """What `train.max_length` leaves of the row teaches nothing."""
+
+
 @dataclass(frozen=True)
 class Example:
     prompt: Turns

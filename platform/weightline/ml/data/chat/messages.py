@@ -5,6 +5,7 @@ A message has a `role`, and its text as `content`. The assistant's may have `rea
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +66,16 @@ class Content:
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+
+
+def reads_by_itself(role_key: str, content_key: str, roles: Mapping[str, str]) -> bool:
+    """Whether messages with these keys are understood, each role as the one that it stands for."""
+
+    def meaning(role: str) -> tuple[str | None, bool]:
+        return _ROLE_OF.get(bare_name(role)), bare_name(role) in _CALLERS
+
+    is_usual = (role_key, content_key) in zip(_SPEAKER_KEYS[:2], _CONTENT_KEYS, strict=False)
+    return is_usual and all(meaning(written) == meaning(meant) for written, meant in roles.items())
 
 
 def _content_of(value: Any) -> Content:

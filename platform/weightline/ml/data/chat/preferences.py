@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from weightline.ml.data.chat.columns import Cells, Header, Roles
 from weightline.ml.data.chat.example import (
     Example,
+    TooLong,
     Turns,
     Unusable,
     ends_with_an_answer,
@@ -94,7 +95,7 @@ class Pairs(RowFormat):
 def pair_within(length: int, prompt: list[int], better: list[int], worse: list[int]) -> Encoded:
     room = length - len(prompt)
     if better[:room] == worse[:room]:
-        raise Unusable("the two answers don't differ within train.max_length")
+        raise TooLong("the two answers don't differ within train.max_length")
     row = {"prompt_ids": prompt, "chosen_ids": better[:room], "rejected_ids": worse[:room]}
     return Encoded(row, sum(map(len, row.values())), max(len(better), len(worse)) > room)
 

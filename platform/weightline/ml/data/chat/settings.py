@@ -41,6 +41,7 @@ class ExampleParams(Purpose):
     eos_token: str | None
     assistant_only_loss: bool
     packing: bool
+    drops_long_rows: bool | None = None
 
 
 def example_params(recipe: Recipe, purpose: Purpose, max_length: int) -> ExampleParams:
@@ -50,6 +51,7 @@ def example_params(recipe: Recipe, purpose: Purpose, max_length: int) -> Example
         reward_columns=purpose.reward_columns,
         prompts_are_turns=asks_for_conversations(recipe.data),
         max_length=max_length,
+        drops_long_rows=recipe.data.long_rows == "drop" or None,
         chat_template=given_template(recipe),
         chat_template_kwargs=recipe.data.chat_template_kwargs or None,
         **recipe.data.model_dump(include={"max_dropped", "system_prompt"}),

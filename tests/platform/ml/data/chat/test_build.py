@@ -41,6 +41,16 @@ def test_every_row_is_kept_or_counted_with_its_reason_and_place(workshop):
     }
 
 
+def test_long_rows_can_be_dropped_whole_without_failing_the_stage(workshop):
+    rows = [{"question": "long " * 99, "answer": "1"}, {"question": "Cut?", "answer": "long " * 99}]
+
+    dataset = build_rows(workshop, [*rows, *sums(2)], {"long_rows": "drop"}, max_length=48)
+
+    counts = ["rows", "dropped_rows", "truncated_rows"]
+    assert [dataset.manifest.metrics[name] for name in counts] == [2, 2, 0]
+    assert trained_texts(dataset) == ["is 1<|im_end|>", "is 2<|im_end|>"]
+
+
 @pytest.mark.parametrize("allowed", [0.1, 1])
 def test_only_overlong_prompts_fail_the_stage(workshop, allowed):
     with pytest.raises(InputError, match=r"(?s)the prompt fills all 4 tokens.*tiny.jsonl:1"):
