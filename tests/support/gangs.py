@@ -103,6 +103,9 @@ def task_of(shop, recipe):
     resolver = Resolver(project)
     for stage in ("corpus", "tokenizer", "dataset", "init_checkpoint", *recipe.further_models):
         resolver.resolved[StageRef(recipe.name, stage)] = shop.build(recipe, stage).manifest
+    for name in (each.link.name for each in recipe.further_models.values() if each.link):
+        export = shop.build(shop.recipe(name), "hf_export")
+        resolver.resolved[StageRef(name, "hf_export")] = export.manifest
     task = decide_by_key(resolver, resolver.resolve(StageRef(recipe.name, "weights"))).task()
     for files in task.attachments.values():
         for file in files:
