@@ -16,7 +16,13 @@ from weightline.engine.project import Project
 from weightline.job.stage import StageRef
 from weightline.ml.data.sources import remote
 from weightline.ml.data.sources.emptiness import is_read
-from weightline.ml.data.sources.local import locate, sweep, sweep_with_indexes
+from weightline.ml.data.sources.local import (
+    archive_around,
+    locate,
+    split_at_archive,
+    sweep,
+    sweep_with_indexes,
+)
 from weightline.recipe.data import PAIR_SUFFIXES
 from weightline.recipe.placeholders import PLACEHOLDER
 from weightline.recipe.recipe import SETTINGS_FILE, Recipe
@@ -208,12 +214,17 @@ class _Corpus(_Sources):
         assert recipe.data is not None
         self._recipe, self._local_files = recipe, local_files
         training = [entry for source in recipe.data.sources for entry in source.paths]
-        super().__init__(project, recipe, training, recipe.data.validation_files)
+        training, others = (
+            [split_at_archive(project.root, entry)[0] for entry in entries]
+            for entries in (training, recipe.data.validation_files)
+        )
+        super().__init__(project, recipe, training, others)
         self.is_complete &= not any(source.hub for source in recipe.data.sources)
 
     def is_in(self, built: Manifest, key: str | None, entry: Entry) -> bool:
         files, read_at = {*self._shared, *self._in_window(key)}, entry.at.timestamp()
-        if self.is_complete and len(files) != len({file.source for file in built.files}):
+        sources = {archive_around(str(file.source)) for file in built.files}
+        if self.is_complete and len(files) != len(sources):
             return False
         versions = {file.version for file in built.files}
         if not all(

@@ -1,6 +1,7 @@
 """What was made from a file or an artifact, through every chain, read from the store alone."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from weightline.engine.model_history import all_models
 from weightline.engine.model_summary import Model
 from weightline.engine.project import Project
 from weightline.job.task import last_attempt
-from weightline.ml.data.sources.local import shown_path
+from weightline.ml.data.sources.local import archive_around, is_archive, shown_path
 from weightline.ml.data.sources.remote import without_secrets
 from weightline.stages import training_stage
 from weightline.store.history import History, Order
@@ -27,6 +28,7 @@ Through = Literal["data", "parent", "tokenizer"]
 # A result is reused for equal inputs, and names only the first of them. Equal tokenizers or
 # random weights say nothing of their sources, so those are followed by key alone.
 _FOLLOWED_BY_DIGEST = ("corpus", "dataset", "weights", "hf_export")
+_MARK_OF_A_QUERY = re.compile("#[0-9a-f]{8}")
 
 
 def all_manifests(store: Store) -> list[Manifest]:
@@ -81,7 +83,7 @@ class Source:
     contents: set[str]
     """All that it has held, as `content_of` gives them."""
     present: str | None
-    """What it holds now. None if it is gone or remote."""
+    """What it holds now. None if it is gone, remote, an archive or in one."""
     known_names: set[str]
     """Those of all the project's sources, for a hint."""
     guessed: dict[str, set[str]]
@@ -96,7 +98,8 @@ def source_at(project: Project, path: str, manifests: list[Manifest]) -> Source:
     contents_of = _contents_by_name(project, manifests)
     if "://" in path:
         name, present = without_secrets(path), None
-        names = {each for each in contents_of if name in (each, each.partition("#")[0])}
+        spellings = {each: (each, _MARK_OF_A_QUERY.sub("", each)) for each in contents_of}
+        names = {each for each, ways in spellings.items() if any(_is_in(w, name) for w in ways)}
     else:
         file = Path(path).expanduser()
         name, present = shown_path(project.root, os.path.abspath(file)), _hash(file)  # noqa: PTH100
@@ -104,20 +107,30 @@ def source_at(project: Project, path: str, manifests: list[Manifest]) -> Source:
         if present is None and name not in contents_of:
             places.add(os.path.realpath(project.root / file))
         local = (each for each in contents_of if "://" not in each)
-        names = {each for each in local if os.path.realpath(project.root / each) in places}
+        real = {each: os.path.realpath(project.root / each) for each in local}
+        names = {each for each in real if any(_is_in(real[each], place) for place in places)}
     contents = {content for each in names for content in contents_of[each]}
     contents |= {present} if present else set()
+    if names and is_archive(name):  # What it holds now can't be told from its own bytes.
+        present = None
     # A name that is gone, and that last held one of these, was this file's before a rename.
     gone = {
         each: held
         for each, held in contents_of.items()
-        if "://" not in each and not os.path.lexists(project.root / each)
+        if "://" not in each
+        and not os.path.lexists(project.root / each)
+        and not (project.root / archive_around(each)).is_file()
     }
     certain, guessed = set(contents), dict[str, set[str]]()
     while earlier := [n for n, held in gone.items() if max(held, key=held.__getitem__) in contents]:
         guessed |= {each: gone.pop(each).keys() - certain for each in earlier}
         contents.update(*guessed.values())
     return Source(name, contents, present, set(contents_of), guessed)
+
+
+def _is_in(source: str, name: str) -> bool:
+    """Whether it is that file, or lies in that archive."""
+    return source == name or (is_archive(name) and source.startswith(f"{name}/"))
 
 
 def _hash(file: Path) -> str | None:

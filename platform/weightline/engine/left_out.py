@@ -7,7 +7,10 @@ from typing import Any
 from weightline.base.errors import InputError
 from weightline.job.stage import Stage
 from weightline.ml.data.sources import remote
+from weightline.ml.data.sources.archives import Archives
 from weightline.ml.data.sources.local import (
+    groups_of,
+    is_archive,
     is_excluded,
     listing_of,
     locate,
@@ -22,6 +25,7 @@ from weightline.store.storage import Storage
 def left_out_notes(recipe: Recipe, stage: Stage[Any], storage: Storage) -> list[str]:
     """One for each key of the recipe. What it excludes, or names by itself, is not mentioned."""
     by_key: dict[str, LeftOut] = {}
+    with_archives = set()
     named_files = list(stage.named_files(recipe))
     for each in named_files:
         left_out, is_data = by_key.setdefault(each.key, {}), each.read_as == "data"
@@ -29,7 +33,9 @@ def left_out_notes(recipe: Recipe, stage: Stage[Any], storage: Storage) -> list[
             if each.read_as == "chosen":
                 left_out.update(each.left_out)
             elif not remote.is_remote(each.entry):
-                list((sweep if is_data else sweep_with_indexes)(recipe.root, each.entry, left_out))
+                find = sweep if is_data else sweep_with_indexes
+                if any(map(is_archive, list(find(recipe.root, each.entry, left_out)))):
+                    with_archives.add(each.key)
             elif not remote.is_web(each.entry):
                 remote.list_bucket(each.entry, storage, not is_data, left_out)
 
@@ -46,4 +52,11 @@ def left_out_notes(recipe: Recipe, stage: Stage[Any], storage: Storage) -> list[
         }
         if unasked:
             notes.append(recipe.problem(key, f"leaves out {listing_of(recipe.root, unasked)}."))
+    for group in groups_of(recipe.data) if recipe.data and stage.pins_sources else ():
+        if group.key in with_archives:
+            archives = Archives(recipe, group)
+            for entry in (each for each in group.entries if not remote.is_remote(each)):
+                with contextlib.suppress(InputError, OSError):
+                    archives.local_files(entry, skipped=f"{storage.url}/")
+            notes += archives.notes
     return notes

@@ -20,7 +20,7 @@ from weightline.store.manifest import Manifest, Metrics, StoredFile
 
 _HOLD_TEXT = (
     *(".pdf", ".doc", ".docx", ".odt", ".epub", ".ppt", ".pptx", ".xls", ".xlsx", ".ods"),
-    *(".zip", ".7z", ".rar", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2", ".arrow"),
+    *(".7z", ".rar", ".arrow"),
 )
 # Originals often lie beside the text that was made from them, one for each file or a few more.
 _UNREAD_PER_FILE = 2
@@ -69,7 +69,8 @@ class CorpusStage(Stage[CorpusParams]):
 
     def named_files(self, recipe: Recipe) -> Iterator[NamedFiles]:
         for group in local.groups_of(recipe.data) if recipe.data else ():
-            yield from (NamedFiles(group.key, each, "data", True) for each in group.entries)
+            outer = (local.split_at_archive(recipe.root, each)[0] for each in group.entries)
+            yield from (NamedFiles(group.key, each, "data", True) for each in outer)
 
     def problems(self, recipe: Recipe) -> Iterator[str]:
         yield from source_checks.source_problems(recipe)
@@ -101,7 +102,9 @@ class CorpusStage(Stage[CorpusParams]):
         raise_together(problems)
         _refuse_too_little(recipe, corpus.files)
         warnings = [
+            *corpus.notes,
             *_left_out(corpus.binary, "binary"),
+            *_left_out(corpus.unpacked, "already unpacked"),
             *_left_out(corpus.held_out, "validation"),
             *_left_out(corpus.of_tasks, "evaluation"),
             *_left_out(corpus.exported, "already converted"),

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from weightline.base.units import format_bytes, format_count
 from weightline.ml.data.readers.formats import COLUMNAR, format_of, is_compressed, is_converted
-from weightline.ml.data.sources.local import sweep
+from weightline.ml.data.sources.local import is_archive, split_at_archive, sweep
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import format_money
 from weightline.store.filesystems import is_url
@@ -100,7 +100,10 @@ def _text_bytes(recipe: Recipe, enough: int) -> int | None:
     for source in recipe.data.sources if recipe.data else []:
         if not source.files or any(map(is_url, source.files)):
             return None
-        for path in (path for entry in source.files for path in sweep(recipe.root, entry)):
+        entries = (split_at_archive(recipe.root, entry)[0] for entry in source.files)
+        for path in (path for entry in entries for path in sweep(recipe.root, entry)):
+            if is_archive(path):
+                return None
             total += Path(path).stat().st_size
             if (
                 total >= enough

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from weightline.base.errors import InputError, StoreError
-from weightline.base.hashing import fingerprint
+from weightline.base.hashing import file_sha256, fingerprint
 from weightline.engine.project import Project
 from weightline.engine.retention.collect import TaskRecords, busy_keys
 from weightline.engine.retention.forget_in_mlflow import MlflowCopies
@@ -19,6 +19,8 @@ from weightline.engine.retention.forget_plan import (
     plan_forgetting,
 )
 from weightline.job.task import attempts, task_prefix
+from weightline.ml.data.sources.local import archive_around
+from weightline.ml.data.sources.unpacked_copies import delete_copies_with
 from weightline.runtime.lease import cleaning, is_leased
 from weightline.runtime.pruning import delete_checked, records_below
 from weightline.stages.releasing.publisher import end_rollback
@@ -135,6 +137,11 @@ def _delete_local_copies(project: Project, plan: ForgetPlan) -> None:
             for entry in (cache / "files").glob("*"):
                 if (entry.stem in names or is_copy_with(entry, names)) and entry.suffix != ".lock":
                     entry.unlink(missing_ok=True)
+        delete_copies_with(project.home, names)
+        sizes = {file.size for file in plan.files}
+        for download in list(project.home.glob("downloads/*/*")):
+            if download.stat().st_size in sizes and file_sha256(download) in names:
+                download.unlink()
         for key in plan.keys:
             for name in filter(None, (each.task.name for each in attempts(project.store, key))):
                 if (folder := project.home / "jobs" / name).exists():
@@ -154,8 +161,11 @@ def _explained() -> Iterator[None]:
 def out_of_reach(project: Project, plan: ForgetPlan) -> list[str]:
     """Where copies may be that `forget` can't delete."""
     places = []
-    if plan.subject.kind == "file" and (project.root / plan.subject.name).exists():
-        places.append(f"{plan.subject.name} itself. A recipe that still reads it stores it again")
+    name = plan.subject.name
+    if not (project.root / name).exists() and (project.root / archive_around(name)).is_file():
+        name = archive_around(name)
+    if plan.subject.kind == "file" and (project.root / name).exists():
+        places.append(f"{name} itself. A recipe that still reads it stores it again")
     pinned = sorted({file.pinned_at.partition("?")[0] for file in plan.files if file.pinned_at})
     if pinned:
         more = f" and {len(pinned) - 1:,} more" * (len(pinned) > 1)

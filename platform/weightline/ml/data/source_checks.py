@@ -13,19 +13,20 @@ from weightline.ml.data.readers.formats import DOCUMENTS, format_of, is_text, su
 from weightline.ml.data.readers.rows import read_documents, read_rows
 from weightline.ml.data.readers.text import read_text
 from weightline.ml.data.sources import remote
+from weightline.ml.data.sources.archives import Archives
 from weightline.ml.data.sources.emptiness import holds_nothing, is_excused
 from weightline.ml.data.sources.local import (
     NOT_TEXT,
     Group,
     data_of,
     groups_of,
+    is_archive,
     is_binary,
     is_glob,
-    local_paths,
     locate,
     only_private,
-    shown_path,
     source_key,
+    split_at_archive,
     sweep,
 )
 from weightline.ml.data.sources.passed_over import has_an_export, is_no_table
@@ -63,40 +64,42 @@ def peek_problems(recipe: Recipe, row_format: RowFormat | None) -> Iterator[str]
     purpose = row_format.purpose(recipe) if row_format else None
     for group in groups_of(data_of(recipe)):
         entries = [entry for entry in group.entries if not remote.is_remote(entry)]
-        paths = _paths_read(recipe, group, entries)
+        names = _names_read(recipe, group, entries)
+        paths = list(names)
         # A sample from end to end, and at least one file of each format.
         sample = paths[:: len(paths) // _FILES_TO_PEEK_AT + 1]
         sample += {suffixes(path): path for path in paths}.values()
         has_text, has_problems = False, False
         for path in dict.fromkeys(sample):
             try:
-                name = shown_path(recipe.root, path)
-                has_text |= _peek(path, name, group, row_format, purpose)
+                has_text |= _peek(path, names[path], group, row_format, purpose)
             except InputError as error:
                 has_problems = True
                 yield str(error)
         needs_advice = has_problems and not group.is_transformed
-        if needs_advice and (advice := _mixture(recipe, group, paths, row_format, purpose)):
+        if needs_advice and (advice := _mixture(recipe, group, names, row_format, purpose)):
             yield advice
         saw_everything = paths and entries == group.entries and set(sample) == set(paths)
         if saw_everything and not has_text and not has_problems:
             yield recipe.problem(group.key, "is empty: its files hold no text. Add some.")
 
 
-def _paths_read(recipe: Recipe, group: Group, entries: list[str]) -> list[str]:
-    found = [local_paths(recipe, entry, group.validates) for entry in entries]
-    every = {path for paths, _ in found for path in paths}
+def _names_read(recipe: Recipe, group: Group, entries: list[str]) -> dict[str, str]:
+    """By path."""
+    archives = Archives(recipe, group)
+    found = [file for entry in entries for file in archives.local_files(entry)]
+    every = {file.path for file in found}
 
     def is_passed_over(path: str) -> bool:
         return is_no_table(recipe, group, path) or has_an_export(path, every, group.sheet)
 
-    return [p for paths, swept in found for p in paths if not (swept and is_passed_over(p))]
+    return {f.path: f.name for f in found if not (f.swept and is_passed_over(f.path))}
 
 
 def _mixture(
     recipe: Recipe,
     group: Group,
-    paths: list[str],
+    names: dict[str, str],
     row_format: RowFormat | None,
     purpose: Purpose | None,
 ) -> str | None:
@@ -106,11 +109,12 @@ def _mixture(
         except InputError:
             return False
 
-    named = (each for each in data_of(recipe).validation_files if not remote.is_remote(each))
-    held_out = {path for entry in named for path in local_paths(recipe, entry, True)[0]}
+    validation = next(groups_of(data_of(recipe)))
+    named = [each for each in validation.entries if not remote.is_remote(each)]
+    held_out = _names_read(recipe, validation, named)
     files = {
-        path: StoredFile(path=group.suffixes(path), size=0, source=shown_path(recipe.root, path))
-        for path in paths
+        path: StoredFile(path=group.suffixes(path), size=0, source=name)
+        for path, name in names.items()
         if path not in held_out and not is_binary(path, path, group.encoding)
     }
     tables = {path: file for path, file in files.items() if not is_text(file)}
@@ -124,11 +128,12 @@ def _fault(root: Path, entry: str, encoding: str | None) -> str | None:
         return remote.url_fault(entry)
     if not entry.strip() or "\0" in entry:
         return "is no path. Name a file, folder or glob."
-    path = locate(root, entry)
     left_out: LeftOut = {}
     try:
+        path = locate(root, entry := split_at_archive(root, entry)[0])
         if path.is_file():
-            return NOT_TEXT if is_binary(str(path), entry, encoding) else None
+            is_read = is_archive(path.name) or not is_binary(str(path), entry, encoding)
+            return None if is_read else NOT_TEXT
         if next(sweep(root, entry, left_out), None):
             return None
     except OSError as error:

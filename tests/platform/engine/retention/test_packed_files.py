@@ -1,9 +1,13 @@
 """`forget`, `gc`, `du` and `lineage --file`, where files lie in packs and come from archives."""
 
+import io
+import zipfile
+
 import pytest
 
 from support.stages import prose
 from support.team import Team
+from weightline.engine.descendants import learnt_from
 from weightline.engine.retention.collect import collect
 from weightline.engine.retention.usage import usage
 from weightline.engine.retention.verify import Verifier
@@ -69,3 +73,20 @@ def test_gc_takes_only_the_packs_that_nothing_needs(member):
     collect(store, older_than=0)
     left = {entry.path for entry in store.storage.walk(packs.FOLDER)}
     assert left == {file.stored_at for file in corpus.files} and len(left) < 15
+
+
+@pytest.mark.parametrize("name", ["in/a.zip", "in/a.zip/b/secret.txt"])
+def test_an_archive_or_one_of_its_files_is_traced_and_forgotten(member, tmp_path, name):
+    (member.root / "data/7.txt").unlink()
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("b/secret.txt", prose() + SECRET)
+    (member.root / "in").mkdir()
+    (member.root / "in/a.zip").write_bytes(packed.getvalue())
+    member.recipe("zipped", data={"files": ["data", "in"]})
+    apart, _ = member.run(), member.run("zipped")
+    assert len(learnt_from(member.project, str(member.root / name)).learners) == 1
+
+    answer = member.ask("forget", name, "--yes")
+    assert holding(tmp_path) == [member.root / "in/a.zip"] and "in/a.zip itself" in str(answer)
+    store = member.project.store
+    assert store.manifest("corpus", apart["corpus"].key) and Verifier(store).damage() == []

@@ -9,7 +9,14 @@ from pathlib import Path
 from weightline.base.errors import InputError
 from weightline.ml.data.readers.formats import binary_by_name
 from weightline.ml.data.sources import remote
-from weightline.ml.data.sources.local import is_excluded, is_glob, locate, sweep
+from weightline.ml.data.sources.local import (
+    is_archive,
+    is_excluded,
+    is_glob,
+    locate,
+    split_at_archive,
+    sweep,
+)
 from weightline.recipe.data import PAIR_SUFFIXES, pair_names
 from weightline.recipe.recipe import Recipe
 from weightline.store.history import History, Slot
@@ -39,7 +46,8 @@ def is_excused(recipe: Recipe, entry: str, store: Store | None) -> bool:
 def is_read(recipe: Recipe, name: str) -> bool:
     """Whether a corpus takes this file, as far as its name can tell."""
     excluded = recipe.data.exclude if recipe.data else []
-    return not binary_by_name(name) and not is_excluded(recipe.root, name, excluded)
+    is_readable = is_archive(name) or not binary_by_name(name)
+    return is_readable and not is_excluded(recipe.root, name, excluded)
 
 
 def holds_nothing(recipe: Recipe, entry: str, store: Store | None) -> bool:
@@ -104,6 +112,8 @@ def _sizes(recipe: Recipe, entry: str, store: Store | None) -> list[int] | None:
     excluded = recipe.data.exclude if recipe.data and not is_whole else []
     entry = pair_names(entry)[0] if is_pair else entry
     try:
+        if not is_whole:
+            entry = split_at_archive(recipe.root, entry)[0]
         if not remote.is_remote(entry):
             files = ((path, Path(path).stat().st_size) for path in sweep(recipe.root, entry))
         elif store is None or remote.url_fault(entry):

@@ -30,6 +30,9 @@ NOT_TEXT = (
     "A Megatron pair goes in data.indexed."
 )
 _NAMES_SHOWN = 10
+_ARCHIVE = re.compile(
+    r"(?<=[^/])\.(zip|tgz|tbz2?|txz|tzst|tar(\.(gz|gzip|bz2|xz|zst|zstd))?)\Z", re.IGNORECASE
+)
 # Of a data set that `save_to_disk` wrote.
 _BOOKKEEPING = ("state.json", "dataset_info.json", "dataset_dict.json")
 _CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
@@ -93,13 +96,42 @@ def local_paths(recipe: Recipe, entry: str, to_validate: bool = False) -> tuple[
         paths = [str(named)]
         if swept:
             found = sweep(root, entry)
-            paths = without_bookkeeping_or_other_splits(found, entry, to_validate, _read_if_there)
+            paths = without_bookkeeping_or_other_splits(found, entry, to_validate, read_if_there)
         kept = (path for path in paths if not is_excluded(root, path, excluded))
         return sorted(kept, key=natural_order), swept
     except OSError as error:
         raise InputError(
             f"{error.filename}: can't be read: {error.strerror}. Check its permissions."
         ) from None
+
+
+def is_archive(name: str) -> bool:
+    return _ARCHIVE.search(name, max(len(name) - 10, 0)) is not None
+
+
+def without_archive_suffix(name: str) -> str:
+    return _ARCHIVE.sub("", name)
+
+
+def split_at_archive(root: Path, entry: str) -> tuple[str, str]:
+    """`a.zip/b/*.txt` as the archives that it names and what it names in them, if anything."""
+    parts, is_local = entry.split("/"), "://" not in entry.removeprefix("file://")
+    if entry.startswith(("http://", "https://")):  # There is no telling where the address ends.
+        return entry, ""
+    for at in range(1 if is_local else 4, len(parts)):
+        if is_archive(parts[at - 1]) and ".." not in parts[at:]:
+            outer = "/".join(parts[:at])
+            # A folder may be named like an archive.
+            if not (is_local and (locate(root, outer).is_dir() or any(sweep(root, entry)))):
+                return outer, "/".join(parts[at:]).lstrip("/")
+    return entry, ""
+
+
+def archive_around(name: str) -> str:
+    """The outermost archive that a source file's name leads through, or else that name."""
+    parts = name.split("/")
+    ends = (at for at, part in enumerate(parts, 1) if is_archive(part))
+    return "/".join(parts[: next(ends, len(parts))])
 
 
 def is_glob(pattern: str) -> bool:
@@ -336,7 +368,7 @@ def _usual_split(folder: str, splits: list[str], to_validate: bool) -> str:
     )
 
 
-def _read_if_there(path: str) -> bytes | None:
+def read_if_there(path: str) -> bytes | None:
     return Path(path).read_bytes() if Path(path).is_file() else None
 
 

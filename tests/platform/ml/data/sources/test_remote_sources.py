@@ -2,8 +2,11 @@
 
 import base64
 import hashlib
+import io
 import json
+import re
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -11,6 +14,7 @@ import pytest
 
 from support.stages import TINY_LLAMA, Workshop
 from weightline.base.errors import InputError
+from weightline.ml.data.sources.unpacked_copies import delete_copies_with
 
 COMMIT = "c0" * 20
 FIRST = "train/0/000000.txt"
@@ -235,3 +239,17 @@ def test_a_saved_data_set_on_the_hub_gives_only_its_train_split(lab, hub, source
         )
 
     assert contents(corpus(lab, **source)) == ["train/data-00000-of-00001.arrow"]
+
+
+@pytest.mark.parametrize("query", ["", "?token=hunter2"])
+def test_an_archive_on_the_web_is_downloaded_once(lab, server, query):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("b/c.txt", "one")
+    serve(server, packed.getvalue(), ETag=sha1(packed.getvalue()))
+    for _ in range(2):
+        built = corpus(lab, files=f"{server.url}/a.zip{query}")
+    assert built.fetch(FIRST).read_text() == "one" and server.sent == ["/a.zip"]
+    assert re.fullmatch(rf"{server.url}/a\.zip(#\w{{8}})?/b/c\.txt", built.files[FIRST].source)
+    delete_copies_with(lab.root / ".weightline", {built.files[FIRST].sha256})
+    left = (path for path in (lab.root / ".weightline").rglob("*") if path.is_file())
+    assert {path.name for path in left} <= {".gitignore", "hashes.json"}
