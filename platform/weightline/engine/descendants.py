@@ -153,6 +153,7 @@ def _contents_by_name(
         (manifest.made.at, file.source, content_of(file))
         for manifest in manifests
         if store.is_private or manifest.key in own or manifest.made.project == store.owner.name
+        if not manifest.replaces  # Its files have the user's names, but not their contents.
         for file in manifest.files
         if file.source
     ]

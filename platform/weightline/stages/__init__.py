@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 STAGE_NAMES = [
     "corpus",
+    "clean",
     "tokenizer",
     "dataset",
     "init_checkpoint",

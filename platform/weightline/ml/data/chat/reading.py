@@ -26,7 +26,7 @@ from weightline.ml.data.readers.formats import FailedCell, Row, Struct, plain_na
 from weightline.ml.data.readers.rows import read_rows
 from weightline.ml.data.split import Reading, Selection, lot, threshold_among
 
-_ROWS_THAT_SHOW_THE_SHAPE = 100
+ROWS_THAT_SHOW_THE_SHAPE = 100
 _OTHER_PROMPTS = ("messages", "conversations", "conversation", "prompt", "question", "instruction")
 _ANSWERS = ("output", "answer", "response", "completion", "solution")
 _NOT_UNICODE = re.compile("[\ud800-\udfff\ufdd0\ufdd1]")  # The last two mark rendered text.
@@ -36,7 +36,7 @@ def examples_of(
     rows: Iterator[Row], row_format: RowFormat, purpose: Purpose, columns: Mapping[str, str]
 ) -> Iterator[tuple[str, Example | Unusable]]:
     """Each row's place, with its example or the reason why it has none."""
-    if not (first := list(itertools.islice(rows, _ROWS_THAT_SHOW_THE_SHAPE))):
+    if not (first := list(itertools.islice(rows, ROWS_THAT_SHOW_THE_SHAPE))):
         return
     named = set(map(plain_name, columns.values()))
     sample = [_values_of(row, named) for row in first]

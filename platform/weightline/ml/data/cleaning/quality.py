@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import regex
 from datatrove.data import Document
 from datatrove.pipeline.filters.gopher_quality_filter import GopherQualityFilter
 from datatrove.pipeline.filters.gopher_repetition_filter import GopherRepetitionFilter
-from datatrove.utils.word_tokenizers import WordTokenizer
 
 from weightline.ml.data.chat.example import Example
 from weightline.ml.data.cleaning.language import is_in_another_language, without_code_blocks
 from weightline.ml.data.cleaning.step import Content, Filter
+from weightline.ml.data.cleaning.words import OF_UNSPACED, WORDS
 
 _FEWEST_WORDS = 50
 _TOO_SHORT = f"has fewer than {_FEWEST_WORDS} words"
@@ -31,10 +30,6 @@ _REASONS = {
     "gopher_enough_stop_words": "has no sentences",
 }
 _WINDOW, _WINDOWS = 4000, 5
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_OF_UNSPACED = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]")
-_WORD = regex.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
-_PUNCTUATION = "\"'.,;:!?()[]*_“”‘’«»„，。、"  # noqa: RUF001
 _COMMON_WORDS = (
     "the be to of and that have with a an in is it for on as are was by at or this from not i you "
     "he she we they his her"
@@ -56,23 +51,6 @@ class Quality(Filter):
         return fault and f"quality: {fault}"
 
 
-class _Words(WordTokenizer):
-    """datatrove's own need spaCy, and for many languages a model from the network."""
-
-    def word_tokenize(self, text: str) -> list[str]:
-        words = text.split() if not _OF_UNSPACED.search(text) else _WORD.findall(text)
-        return [bare for word in words if (bare := word.strip(_PUNCTUATION).lower())] or words
-
-    def sent_tokenize(self, text: str) -> list[str]:
-        return [text]
-
-    def span_tokenize(self, text: str) -> list[tuple[int, int]]:
-        return [(0, len(text))]
-
-
-_WORDS = _Words()
-
-
 @functools.cache
 def _rules(has_short_words: bool, is_short: bool) -> list[Any]:
     """Shares of repeated words say nothing of a few sentences."""
@@ -84,9 +62,9 @@ def _rules(has_short_words: bool, is_short: bool) -> list[Any]:
         max_non_alpha_words_ratio=0.6,  # Arithmetic in prose is below Gopher's 0.8.
         min_stop_words=None if is_short else 2,
         stop_words=_COMMON_WORDS.split(),
-        language=_WORDS,
+        language=WORDS,
     )
-    return [shape] if is_short else [GopherRepetitionFilter(language=_WORDS), shape]
+    return [shape] if is_short else [GopherRepetitionFilter(language=WORDS), shape]
 
 
 def _document_fault(text: str, needs_length: bool) -> str | None:
@@ -94,7 +72,7 @@ def _document_fault(text: str, needs_length: bool) -> str | None:
     prose = without_code_blocks(text).strip()
     if len(prose) < len(text) / 2 and _is_loop(text):
         return _REPEATS
-    if needs_length and len(_WORDS.word_tokenize(text[:_WINDOW])) < _FEWEST_WORDS:
+    if needs_length and len(WORDS.word_tokenize(text[:_WINDOW])) < _FEWEST_WORDS:
         return _TOO_SHORT
     pages = list(_pages(prose))
     faults = list(filter(None, map(_page_fault, pages)))
@@ -123,12 +101,12 @@ def _pages(text: str) -> Iterator[str]:
 
 
 def _page_fault(page: str) -> str | None:
-    if not (words := _WORDS.word_tokenize(page)):
+    if not (words := WORDS.word_tokenize(page)):
         return None
     is_short = len(words) < _FEWEST_WORDS
     if is_short and _is_loop(page):
         return _REPEATS
-    for rule in _rules(bool(_OF_UNSPACED.search(page)), is_short):
+    for rule in _rules(bool(OF_UNSPACED.search(page)), is_short):
         if (verdict := rule.filter(Document(page, ""))) is not True:
             # Its list of common words is English. That rule is the last.
             if verdict[1] == "gopher_enough_stop_words" and is_in_another_language(page, ["en"]):

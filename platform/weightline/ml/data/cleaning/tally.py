@@ -15,7 +15,6 @@ EXCERPT_CHARACTERS = 200
 class DroppedRow(BaseModel):
     place: str
     excerpt: str
-    """Empty where it could show what `redact` is to hide."""
     duplicate_of: str | None = None
     """The place of the row that was kept."""
 
@@ -41,10 +40,14 @@ class Tally(BaseModel):
     def of(cls, manifest: Manifest) -> Self | None:
         return cls(**manifest.details[DETAIL]) if DETAIL in manifest.details else None
 
-    def drop(self, reason: str, row: DroppedRow, characters: int) -> None:
+    def shows_next(self, reason: str) -> bool:
+        """An excerpt is slow to make."""
+        return self.dropped[reason] < EXAMPLES_PER_REASON
+
+    def drop(self, reason: str, row: DroppedRow | None, characters: int) -> None:
         self.dropped[reason] += 1
         self.dropped_lengths[length_class(characters)] += 1
-        self._show(reason, [row])
+        self._show(reason, [row] if row else [])
 
     def keep(self, characters: int) -> None:
         self.kept += 1

@@ -3,11 +3,12 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from weightline.base.errors import InputError
+from weightline.ml.data.readers.cleaned_rows import is_cleaned, read_cleaned
 from weightline.ml.data.readers.formats import (
     COLUMNAR,
     EXAMPLE_COLUMNS,
@@ -26,7 +27,14 @@ from weightline.ml.data.readers.table_rows import read_table
 from weightline.ml.data.readers.text import read_text, unix_line_ends
 from weightline.store.manifest import StoredFile
 
-__all__ = ["Row", "find_column", "read_documents", "read_rows"]
+__all__ = [
+    "Row",
+    "documents_among",
+    "find_column",
+    "placed_documents",
+    "read_documents",
+    "read_rows",
+]
 
 _NEVER_THE_TEXT = {"id", "uuid", "url", "path", "source", "lang", "language", "label", "date"}
 _BLANK_ROWS_PER_TEXT = 10
@@ -40,6 +48,8 @@ def read_rows(
 ) -> Iterator[Row]:
     """Stream a file's rows. In CSV, TSV and workbooks every value is a string."""
     name, kind = name_of(file), format_of(file.path)
+    if is_cleaned(file.path):
+        return read_cleaned(local, name)
     if kind in COLUMNAR:
         return _read_columnar(local, file)
     if is_text(file):
@@ -58,7 +68,15 @@ def read_documents(
     local: Path, file: StoredFile, encoding: str | None, columns: Mapping[str, str]
 ) -> Iterator[str]:
     """Each row's text, with `\\n` for line ends. Rows whose text is blank or null are left out."""
-    kind, name, wanted = format_of(file.path), name_of(file), columns.get("text")
+    return (text for _, text in placed_documents(local, file, encoding, columns) if text)
+
+
+def placed_documents(
+    local: Path, file: StoredFile, encoding: str | None, columns: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    """Each row's place and text, which is empty where the row's is blank or null."""
+    kind, name = format_of(file.path), name_of(file)
+    wanted = "text" if is_cleaned(file.path) else columns.get("text")
 
     def rows(only: list[str]) -> Iterator[Row]:
         if kind not in COLUMNAR:
@@ -77,10 +95,7 @@ def read_documents(
         strings = {key: _is_string(value, typed) for key, value in first.values.items()}
     else:
         return
-    column = _text_column(place, strings, wanted)
-    rivals = [each for each in strings if each != column and plain_name(each) in TEXT_COLUMNS]
-    if rivals and not wanted:
-        _refuse_a_title(place, column, rivals, rows([column, *rivals]))
+    column = _unrivalled_text_column(place, strings, wanted, rows)
     is_a_guess = not wanted and plain_name(column) not in TEXT_COLUMNS
     kept = blank = 0
     for row in rows([column]) if kind in COLUMNAR else found:
@@ -91,14 +106,40 @@ def read_documents(
             )
         if (text := _text(row, column)) and not text.isspace():
             kept += 1
-            yield text
+            yield row.place, text
         else:
             blank += 1
+            yield row.place, ""
     if not wanted and len(strings) > 1 and blank > _BLANK_ROWS_PER_TEXT * max(kept, 1):
         raise InputError(
             f"{name}: {column!r} is blank in {blank:,} of {kept + blank:,} rows. Its columns are: "
             f"{_listed(strings)}. Name the one that is meant in data.columns."
         )
+
+
+def documents_among(rows: Iterator[Row], columns: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The same for rows that are in no file, such as those that a function has returned."""
+    if not (first := list(itertools.islice(rows, _ROWS_COMPARED))):
+        return
+    place, values = first[0]
+    strings = {key: _is_string(value, typed=True) for key, value in values.items()}
+    column = _unrivalled_text_column(place, strings, columns.get("text"), lambda _: iter(first))
+    for row in itertools.chain(first, rows):
+        text = _text(row, column)
+        yield row.place, "" if text.isspace() else text
+
+
+def _unrivalled_text_column(
+    place: str,
+    is_string: Mapping[str, bool],
+    wanted: str | None,
+    rows: Callable[[list[str]], Iterator[Row]],
+) -> str:
+    column = _text_column(place, is_string, wanted)
+    rivals = [each for each in is_string if each != column and plain_name(each) in TEXT_COLUMNS]
+    if rivals and not wanted:
+        _refuse_a_title(place, column, rivals, rows([column, *rivals]))
+    return column
 
 
 def _read_columnar(local: Path, file: StoredFile, only: list[str] | None = None) -> Iterator[Row]:
