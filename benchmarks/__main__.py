@@ -13,6 +13,7 @@ NAMES = (
     "throughput",
     "checkpoints",
     "tokenizing",
+    "cleaning",
     "streaming",
     "restart",
     "overhead",
