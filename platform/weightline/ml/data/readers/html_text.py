@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 _UNSEEN = {
     *("title", "script", "style", "template", "noscript", "noframes", "iframe", "object"),
-    *("svg", "canvas", "audio", "video", "nav", "select", "button", "textarea", "annotation"),
+    *("svg", "canvas", "audio", "video", "nav", "select", "textarea", "annotation"),
     *("rp", "rt", "xml"),
 }
 _PARAGRAPHS = {"p", "pre", "blockquote", "table", "hr", "h1", "h2", "h3", "h4", "h5", "h6"}

@@ -95,8 +95,8 @@ def _number(value: Decimal, tokens: Tokens) -> str:
     value = value.scaleb(2 * tokens.count("%"))
     if at := next((n for n, token in enumerate(lower) if token in ("e+", "e-")), None):
         return _scientific(value, tokens[:at], tokens[at], tokens[at + 1 :])
-    if "/" in tokens and tokens[(at := tokens.index("/")) - 1] in _DIGITS:
-        return _fraction(value, tokens[:at], tokens[at + 1 :])
+    if "/" in tokens and tokens[(slash := tokens.index("/")) - 1] in _DIGITS:
+        return _fraction(value, tokens[:slash], tokens[slash + 1 :])
     return _decimal(value, tokens)
 
 

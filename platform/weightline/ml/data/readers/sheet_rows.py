@@ -49,7 +49,7 @@ def _chosen(sheets: list[Sheet], wanted: str | None, name: str, size: int) -> Sh
         titles = ", ".join([repr(sheet.title) for sheet in filled[:30]] + ["…"] * bool(filled[30:]))
         raise InputError(
             f"{name}: has {len(filled)} sheets: {titles}. "
-            f'Name one in the recipe, beside `files`, as sheet: "{filled[0].title}".'
+            "Name one in the recipe, beside `files`, as sheet: NAME."
         )
     return filled[0] if filled else None
 
