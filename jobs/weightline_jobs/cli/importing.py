@@ -18,7 +18,8 @@ def import_(
     file: Annotated[
         Path,
         typer.Argument(
-            metavar="FILE", help="An open-r1, TRL or zen-coder-flash YAML, or a Megatron TOML."
+            metavar="FILE",
+            help="A config of Axolotl, LLaMA-Factory, TRL, open-r1, zen-coder-flash or Megatron.",
         ),
     ],
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="Writes recipes/NAME.yaml.")],
@@ -38,6 +39,10 @@ def import_(
         int | None,
         typer.Option("--nodes", metavar="N", min=1, help="Nodes that train, without vLLM's."),
     ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option("--gpus", metavar="N", min=1, help="The GPUs on each node that it ran with."),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace a recipe of that name.")] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
@@ -45,13 +50,27 @@ def import_(
     """Turn another tool's training config into a recipe, and say what became of each key."""
     from weightline.engine.importers import import_file
     from weightline.engine.importers.draft import Choices
-    from weightline.engine.importers.render import account, cluster_entry, recipe_text
+    from weightline.engine.importers.render import (
+        account,
+        cluster_entry,
+        recipe_text,
+        transform_text,
+    )
 
     root = options.open_project(folder).root
     path = _recipe_path(root, name, force)
-    draft = import_file(file, Choices(accelerate, objective, nodes))
+    if gpus and accelerate:
+        raise InputError("--gpus and --accelerate both count the GPUs. Give one of them.")
+    choices = Choices(accelerate, objective, nodes, gpus, root, name)
+    draft = import_file(file, choices)
     if path.exists() and any(path.samefile(each) for each in (file, accelerate) if each):
         raise InputError(f"recipes/{path.name}: is the file being imported. Choose another --name.")
+    if draft.functions:
+        if (root / choices.transform_file).exists() and not force:
+            raise InputError(
+                f"{choices.transform_file}: exists. Choose another --name, or give --force."
+            )
+        _write(root / choices.transform_file, transform_text(draft))
     _write(path, recipe_text(draft))
 
     if as_json:
@@ -61,7 +80,8 @@ def import_(
         )
     purpose = draft.get("train.adapter") or draft.get("train.objective")
     lines = [*account(draft, "mapped", "default", "dropped", "decide"), *cluster_entry(draft)]
-    typer.echo("\n".join([f"Wrote recipes/{path.name}, for {purpose}.", *lines]))
+    written = f"recipes/{path.name}" + f" and {choices.transform_file}" * bool(draft.functions)
+    typer.echo("\n".join([f"Wrote {written}, for {purpose}.", *lines]))
     say(f"\nNext:\n  {options.command_line('plan', name)}")
 
 

@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from weightline.base.errors import InputError
-from weightline.engine.importers import megatron, trl, zen_coder
+from weightline.engine.importers import axolotl, llama_factory, megatron, trl, zen_coder
 from weightline.engine.importers.draft import Choices, Draft, Format
 from weightline.engine.importers.megatron import read_toml
 from weightline.engine.project import Project
 from weightline.recipe.document import Document
 from weightline.recipe.recipe import Recipe
 
-_FORMATS = (trl.FORMAT, zen_coder.FORMAT, megatron.FORMAT)
+# LLaMA-Factory shares model_name_or_path with TRL, so it is asked first.
+_FORMATS = (llama_factory.FORMAT, axolotl.FORMAT, trl.FORMAT, zen_coder.FORMAT, megatron.FORMAT)
 
 
 def import_file(path: Path, choices: Choices) -> Draft:
@@ -51,6 +52,8 @@ def _what_it_is(document: Document) -> str:
         return "It is a DeepSpeed config: name it as a recipe's compute.strategy."
     if keys and keys <= set(Recipe.known_keys()):
         return "It looks like a weightline recipe already: copy it into recipes/."
+    if "provider" in keys or keys & {"gpu", "gpu_count"}:
+        return "It describes machines, which belong in weightline.yaml."
     known = f"import reads {'; '.join(form.description for form in _FORMATS)}."
     if keys >= {"apiVersion", "kind"}:
         return f"It is a Kubernetes manifest, and {known}"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from weightline.recipe.document import Document, KeyPath, dotted, read_document
 
 Fate = Literal["decide", "mapped", "default", "dropped"]
 
+_OFF = ("false", "no", "off", "none", "0")
 _URL_WITH_SECRET = re.compile(r"(\w+://[^/\s]*@\S*|https?://\S*\?\S*=\S*|[^/\s:]+:[^/\s]+@\S+)")
 
 
@@ -24,6 +25,15 @@ class Choices:
     accelerate: Path | None = None
     objective: str | None = None
     nodes: int | None = None
+    gpus: int | None = None
+    """On each node."""
+    root: Path = Path()
+    """The project's folder, where the recipe's paths start."""
+    name: str = "imported"
+
+    @property
+    def transform_file(self) -> str:
+        return f"recipes/{self.name}.py"
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,8 @@ class Draft:
     """Where in the input each of the recipe's keys came from."""
     cluster: dict[str, Any] = field(default_factory=dict)
     """What the input says of its machines. It belongs in weightline.yaml, and is only offered."""
+    functions: list[str] = field(default_factory=list)
+    """The source of each function that the recipe names as a `transform`."""
     _opened: list["Keys"] = field(default_factory=list)
 
     def open(self, document: Document, path: KeyPath = (), values: Any = None) -> "Keys":
@@ -57,7 +69,10 @@ class Draft:
     def get(self, target: str) -> Any:
         value: Any = self.values
         for part in target.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
+            if isinstance(value, list) and part.isdecimal():
+                value = value[int(part)]
+            else:
+                value = value.get(part) if isinstance(value, dict) else None
         return value
 
     def put(self, target: str, value: Any) -> None:
@@ -73,6 +88,15 @@ class Draft:
         if self.get(target) is None:
             self.put(target, value)
             self.entries.append(Entry(fate, None, None, target, note))
+
+    def move(self, old: str, new: str) -> None:
+        """Corrects the account and the places, for keys that now stand elsewhere."""
+        for index, entry in enumerate(self.entries):
+            if entry.target and f"{entry.target}.".startswith(f"{old}."):
+                self.entries[index] = replace(entry, target=new + entry.target[len(old) :])
+        start = key_path(old)
+        for path in [each for each in self.places if each[: len(start)] == start]:
+            self.places[(*key_path(new), *path[len(start) :])] = self.places.pop(path)
 
     def ask(self, target: str, note: str) -> None:
         self.entries.append(Entry("decide", None, None, target, note))
@@ -92,6 +116,7 @@ class Keys:
     ) -> None:
         self.draft, self._document, self._path = draft, document, path
         self._values = {key: value for key, value in values.items() if value is not None}
+        self._written_as: dict[str, str] = {}
         written = [each[-1] for each in document.places if each[:-1] == path and each[-1] != "<<"]
         self._open = dict.fromkeys([*map(str, written), *values])
         self._nulls = [key for key in self._open if key not in self._values]
@@ -99,6 +124,37 @@ class Keys:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def rename(self, **written_as: str) -> None:
+        """Lets rules for `NEW` take a key `NEW="OLD"`. The account keeps the name as written."""
+        for new, old in written_as.items():
+            if old in self._open:
+                self.decide([new], f"Left out: {old} takes its place.")
+                self._values[new] = self._values.pop(old)
+                self._open[new] = self._open.pop(old)
+                self._written_as[new] = old
+
+    def assume(self, key: str, value: Any, target: str | None = None, note: str = "") -> None:
+        """The other tool's default, for rules that would take an absent key to mean TRL's."""
+        if key not in self:
+            self._values[key] = value
+            self._nulls = [each for each in self._nulls if each != key]
+            if target:
+                self.draft.default(target, value, note)
+
+    def withdraw(self, keys: str | list[str]) -> None:
+        """Later rules see these keys as absent. They must have been accounted for."""
+        for key in _listed(keys):
+            self._values.pop(key, None)
+
+    def is_on(self, key: str) -> bool:
+        """For a switch that may also be a number, a name or a section."""
+        return bool(self.get(key)) and str(self.get(key)).lower() not in _OFF
+
+    def text(self, key: str, default: str = "") -> str:
+        if isinstance(value := self.get(key, default), dict | list):
+            raise self.error(key, "should be one name or text.")
+        return str(value)
 
     def is_null(self, key: str) -> bool:
         return key in self._nulls
@@ -167,8 +223,20 @@ class Keys:
         for key in _listed(keys):
             self._record("decide", key, None, question)
 
+    def decide_if_on(self, keys: str | list[str], question: str) -> None:
+        for key in _listed(keys):
+            if self.is_on(key):
+                self.decide([key], question)
+            self.drop([key], "It is off.")
+
+    def starting_with(self, prefixes: str) -> list[str]:
+        return [key for key in self._open if key.startswith(tuple(prefixes.split()))]
+
     def error(self, key: str, text: str) -> InputError:
-        return InputError(f"{self._place(key)}: {dotted((*self._path, key))} {text}")
+        return InputError(f"{self._place(key)}: {dotted(self._path_of(key))} {text}")
+
+    def refusal(self, key: str, what: str, fix: str = "") -> InputError:
+        return self.error(key, f"asks for {what}, which weightline can't do. {fix}".strip())
 
     def _inner(self, key: str, index: KeyPath, values: Any) -> "Keys":
         if not isinstance(values, dict):
@@ -176,7 +244,7 @@ class Keys:
         if not values:
             self.drop(key, "It is empty.")
         self._open.pop(key, None)
-        return self.draft.open(self._document, (*self._path, key, *index), values)
+        return self.draft.open(self._document, (*self._path_of(key), *index), values)
 
     def _typed(self, key: str, default: Any, kind: type, wanted: str) -> Any:
         try:
@@ -187,11 +255,14 @@ class Keys:
     def _record(self, fate: Fate, key: str, target: str | None, note: str) -> None:
         if key in self._open:
             del self._open[key]
-            name = dotted((*self._path, key))
+            name = dotted(self._path_of(key))
             self.draft.entries.append(Entry(fate, name, self._place(key), target, note))
 
     def _place(self, key: str) -> str:
-        return self._document.place((*self._path, key))
+        return self._document.place(self._path_of(key))
+
+    def _path_of(self, key: str) -> KeyPath:
+        return (*self._path, self._written_as.get(key, key))
 
 
 def key_path(target: str) -> KeyPath:

@@ -74,9 +74,9 @@ def _recognizes(document: Document) -> bool:
 
 def _convert(keys: Keys, choices: Choices) -> None:
     draft = keys.draft
-    if choices.accelerate or choices.objective:
+    if choices.accelerate or choices.gpus or choices.objective:
         raise InputError(
-            f"{draft.origin}: is for Megatron. Leave out --accelerate and --objective."
+            f"{draft.origin}: is for Megatron. Leave out --gpus, --accelerate and --objective."
         )
     if choices.nodes:
         draft.put("compute.nodes", choices.nodes)

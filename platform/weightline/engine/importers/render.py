@@ -28,6 +28,11 @@ def recipe_text(draft: Draft) -> str:
     return "\n".join([_comment(head), *sections, _comment(tail)])
 
 
+def transform_text(draft: Draft) -> str:
+    head = ["Lays rows out as the imported config's tool did. It is yours to edit."]
+    return "\n\n".join([_comment(head), *draft.functions])
+
+
 def account(draft: Draft, *fates: Fate) -> Iterator[str]:
     """A blank line and a heading for each fate that occurs, with its entries below."""
     for fate in fates:

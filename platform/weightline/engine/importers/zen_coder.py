@@ -25,10 +25,10 @@ def _recognizes(document: Document) -> bool:
 
 
 def _convert(keys: Keys, choices: Choices) -> None:
-    if choices.accelerate or choices.objective not in (None, "sft"):
+    if choices.accelerate or choices.gpus or choices.objective not in (None, "sft"):
         raise InputError(
             f"{keys.draft.origin}: is for sft, and names its own GPUs. "
-            "Leave out --accelerate and --objective."
+            "Leave out --gpus, --accelerate and --objective."
         )
     keys.draft.put("train.objective", "sft")
     keys.draft.ask(

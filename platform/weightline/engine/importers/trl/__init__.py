@@ -18,6 +18,8 @@ from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.document import Document
 from weightline.recipe.train import trainer_keys
 
+# No others: recipes for these are often called "distill" or "reward" too.
+_OBJECTIVES = ("sft", "dpo", "kto", "grpo")
 _TRL_METHODS = ("orpo", "kto", "cpo", "simpo", "ppo", "rloo", "gkd", "bco", "xpo")
 _TELLING_KEYS = {
     "grpo": "reward_funcs reward_weights num_generations use_vllm dataset_prompt_column",
@@ -45,7 +47,7 @@ def _convert(keys: Keys, choices: Choices) -> None:
             f"{keys.draft.origin}: is no training recipe to import. It filters a data set."
         )
     objective = choices.objective or _objective(keys)
-    if objective not in _objectives():
+    if objective not in _OBJECTIVES:
         raise InputError(f"--objective is {objective}, but should be {_listed('or')}.")
     is_older = any(key in keys for key in _OLDER_KEYS.split())
     keys.draft.put("train.objective", objective)
@@ -65,13 +67,13 @@ def _objective(keys: Keys) -> str:
     """The file does not say which script ran it, but its keys or its name mostly do."""
     path = Path(keys.draft.origin)
     words = set(re.findall("[a-z]+", f"{path.parent.name} {path.stem}".lower()))
-    named = [each for each in _objectives() if each in words]
+    named = [each for each in _OBJECTIVES if each in words]
     if not named and (others := [each for each in _TRL_METHODS if each in words]):
         raise InputError(
-            f"{path}: by its name it is for {others[0]}, but weightline trains {_listed('and')}. "
+            f"{path}: by its name it is for {others[0]}, but import reads {_listed('and')}. "
             "If it is one of those, give --objective."
         )
-    likely = named or [each for each in _objectives() if _has_a_key_only_of(each, keys)]
+    likely = named or [each for each in _OBJECTIVES if _has_a_key_only_of(each, keys)]
     if len(likely) == 1 and likely[0] not in _TELLING_KEYS:
         return likely[0]
     for objective, telling in _TELLING_KEYS.items():
@@ -86,16 +88,12 @@ def _objective(keys: Keys) -> str:
 
 
 def _has_a_key_only_of(objective: str, keys: Keys) -> bool:
-    others = [trainer_keys(OBJECTIVES[each]) for each in _objectives() if each != objective]
+    others = [trainer_keys(OBJECTIVES[each]) for each in _OBJECTIVES if each != objective]
     return any(key in keys for key in set(trainer_keys(OBJECTIVES[objective])).difference(*others))
 
 
-def _objectives() -> list[str]:
-    return [name for name, each in OBJECTIVES.items() if each.reads_rows]
-
-
 def _listed(conjunction: str) -> str:
-    *others, last = _objectives()
+    *others, last = _OBJECTIVES
     return f"{', '.join(others)} {conjunction} {last}"
 
 

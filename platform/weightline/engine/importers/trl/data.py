@@ -7,7 +7,7 @@ _FILE_LOADERS = ("json", "csv", "parquet", "text")
 _FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".parquet")
 _SINGLE = "dataset_name dataset_config dataset_train_split dataset_split"
 _OF_OPEN_R1 = ("chat_template", "system_prompt", "dataset_prompt_column")
-_LOCAL = "Paths start at the project's folder. See that this one leads to the file from there."
+LOCAL = "Paths start at the project's folder. See that this one leads to the file from there."
 
 
 def import_data(keys: Keys, objective: str) -> None:
@@ -34,7 +34,7 @@ def import_data(keys: Keys, objective: str) -> None:
 
     keys.map("chat_template", "data.chat_template")
     if str(keys.get("chat_template_path")).lower().endswith((".jinja", ".j2")):
-        keys.map("chat_template_path", "data.chat_template", note=_LOCAL, fate="decide")
+        keys.map("chat_template_path", "data.chat_template", note=LOCAL, fate="decide")
     keys.decide("chat_template_path", "Left out. Give that model's template as data.chat_template.")
     # open-r1's grpo, which has these keys, makes a user's message of every prompt.
     makes_turns = objective == "grpo" and any(map(keys.get, _OF_OPEN_R1))
@@ -62,13 +62,13 @@ def import_source(keys: Keys, target: str, name_key: str, config_key: str, split
             if split not in files:
                 raise keys.error("data_files", f"has no split {split}. Add it.")
             files = files[split]
-        keys.map("data_files", f"{target}.files", files, _LOCAL, fate="decide")
+        keys.map("data_files", f"{target}.files", files, LOCAL, fate="decide")
     elif (
         name.startswith((".", "/", "~"))
         or name.lower().endswith(_FILE_SUFFIXES)
         or name.count("/") > 1
     ):
-        keys.map(name_key, f"{target}.files", note=_LOCAL, fate="decide")
+        keys.map(name_key, f"{target}.files", note=LOCAL, fate="decide")
     else:
         keys.map(name_key, f"{target}.hub.name")
         keys.map(config_key, f"{target}.hub.config")

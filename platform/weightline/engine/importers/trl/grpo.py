@@ -36,7 +36,10 @@ def import_grpo(keys: Keys, is_older: bool) -> None:
 
 def _rewards(keys: Keys) -> None:
     if "reward_model_name_or_path" in keys and "reward_funcs" not in keys:
-        problem = "is the only reward, but weightline has no reward models. Add reward_funcs."
+        problem = (
+            "is the only reward, but a reward model has to be a recipe here, as recipe:NAME in "
+            "train.rewards. Add reward_funcs to import the rest."
+        )
         raise keys.error("reward_model_name_or_path", problem)
     names = [str(each) for each in keys.items("reward_funcs")] or _OPEN_R1_REWARDS
     weights = keys.items("reward_weights") or [1.0] * len(names)

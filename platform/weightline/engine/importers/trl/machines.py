@@ -31,7 +31,10 @@ def import_machines(keys: Keys, choices: Choices, is_older: bool) -> None:
         keys.map(precision, f"train.{precision}", keys.flag(precision))
     # TRL's command takes accelerate's keys in the recipe too, where they win over a config's.
     config = _open(keys, choices.accelerate) if choices.accelerate else keys
-    if choices.accelerate or "num_processes" in keys:
+    if choices.gpus:
+        processes = _given_processes(keys, choices.gpus, choices.nodes)
+        keys.drop("num_processes num_machines", "--gpus and --nodes take its place.")
+    elif choices.accelerate or "num_processes" in keys:
         processes = _processes(keys if "num_processes" in keys else config, choices.nodes)
         config.drop("num_processes num_machines use_cpu", "The recipe's count takes its place.")
     else:
@@ -74,13 +77,19 @@ def _batch(keys: Keys, processes: int) -> None:
     keys.merge("gradient_accumulation_steps", "train.global_batch_size", note)
 
 
+def _given_processes(keys: Keys, each: int, nodes: int | None) -> int:
+    keys.draft.put("compute.nodes", nodes or 1)
+    keys.draft.put("compute.gpus_per_node", each)
+    return each * (nodes or 1)
+
+
 def _assumed_processes(keys: Keys, each: int, nodes: int | None) -> int:
     if nodes:
         keys.draft.put("compute.nodes", nodes)
     keys.draft.ask(
         "train.global_batch_size",
         f"Counted for {each} GPU{'s' * (each > 1)} on each node. If the original had another "
-        "number, scale it, or import with --accelerate.",
+        "number, scale it, or import with --gpus or --accelerate.",
     )
     return each * (nodes or 1)
 
@@ -109,7 +118,7 @@ def _strategy(config: Keys, recipe: Keys) -> None:
         config.merge("distributed_type", "compute.strategy")
     elif kind == "FSDP":
         config.map("distributed_type", "compute.strategy", "fsdp")
-        _fsdp(config.section("fsdp_config"))
+        import_fsdp(config.section("fsdp_config"))
     elif kind in ("NO", "FALSE", "MULTI_GPU", "MULTI_CPU"):
         config.map("distributed_type", "compute.strategy", "ddp")
     config.decide("distributed_type", "Left out: weightline has DDP, FSDP and DeepSpeed.")
@@ -143,7 +152,7 @@ def _deepspeed(keys: Keys, recipe: Keys) -> None:
         keys.decide(key, f"Left out: it differs from the recipe's {own}, which was taken.")
 
 
-def _fsdp(keys: Keys) -> None:
+def import_fsdp(keys: Keys) -> None:
     keys.drop(_FSDP_DETAILS, _BY_STRATEGY)
     for key in ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"):
         name = FSDP_SHARDINGS.get(str(keys.get(key)).upper())

@@ -41,6 +41,10 @@ def _loading(keys: Keys) -> None:
             keys.map(key, "model.dtype")
         keys.decide(key, "Left out, so weights are float32. model.dtype may also be bfloat16.")
     keys.map("attn_implementation", "model.attn_implementation")
+    import_trust(keys)
+
+
+def import_trust(keys: Keys) -> None:
     if keys.flag("trust_remote_code"):
         keys.decide(
             "trust_remote_code",
