@@ -14,7 +14,7 @@ from weightline.ml.data.chat.reading import ROWS_THAT_SHOW_THE_SHAPE, examples_o
 from weightline.ml.data.chat.row_format import RowFormat
 from weightline.ml.data.chat.settings import Purpose
 from weightline.ml.data.cleaning.duplicates import SIGNATURE
-from weightline.ml.data.cleaning.redaction import fit_to_show
+from weightline.ml.data.cleaning.redaction import fit_to_show, kind_by_name
 from weightline.ml.data.cleaning.step import Cleaning, Content, Steps
 from weightline.ml.data.cleaning.tally import EXCERPT_CHARACTERS, DroppedRow, Tally
 from weightline.ml.data.readers import formats
@@ -136,14 +136,17 @@ class Cleaner:
 
 
 def text_in(row: Row) -> str:
-    """For a row that has not been read as a document or an example."""
+    """For a row that has not been read as a document or an example. It is for showing."""
 
-    def texts(value: object) -> Iterator[str]:
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, dict | list):
-            for each in value.values() if isinstance(value, dict) else value:
-                yield from texts(each)
+    def texts(value: object, name: str = "") -> Iterator[str]:
+        if isinstance(value, str):  # Without its column's name, a password looks like any word.
+            yield f"[{kind}]" if (kind := kind_by_name(name, value)) else value
+        elif isinstance(value, dict):
+            for key, each in value.items():
+                yield from texts(each, str(key))
+        elif isinstance(value, list):
+            for each in value:
+                yield from texts(each, name)
 
     return "\n".join(texts(row.values))
 

@@ -268,13 +268,13 @@ def redacted(value: Any, counts: Counter[str], name: str = "") -> Any:
     if isinstance(value, bytes):  # Some Parquet writers don't mark their strings.
         value = value.decode(errors="surrogateescape")
         return redacted(value, counts, name).encode(errors="surrogateescape")
-    if isinstance(value, str | int) and (kind := _kind_by_name(name, value)):
+    if isinstance(value, str | int) and (kind := kind_by_name(name, value)):
         counts[_COUNTED[kind]] += 1
         return f"[{kind}]"
     return redacted_text(value, counts) if isinstance(value, str) else value
 
 
-def _kind_by_name(name: str, value: str | int) -> str | None:
+def kind_by_name(name: str, value: str | int) -> str | None:
     if name.casefold().endswith(("key", "token", "secret", "password", "passwd", "passphrase")):
         return "KEY" if (text := str(value)) and _is_credential(name, text, True) else None
     return "PHONE" if _PHONE_FIELD.fullmatch(name) and _DIGITS.fullmatch(str(value)) else None
