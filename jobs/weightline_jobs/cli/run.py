@@ -8,6 +8,7 @@ from weightline.base.errors import GateMissed, InputError, raise_together
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
+from weightline.ml.models.heads import head_of
 from weightline.recipe.overrides import Overrides
 from weightline.stages import stage_named
 from weightline.stages.releasing.record import rollback_notice
@@ -138,12 +139,13 @@ def _say_how_it_went(run: Run, ending: Ending) -> None:
             say(f"\nReport: {page}")
         if not resolver.store.storage.on_disk:
             commands.append(("get", f"{name}/report", f"{name}-report"))
+    writes = head_of(resolver.recipe(name)) == "causal_lm"
     if refused:
         place = resolver.recipe(name).place("release")
         say(f"\nImprove the model, or loosen the gate at {place}, which trains nothing again.")
-        commands += [("chat", name), ("run", name)]
+        commands += [*[("chat", name)] * writes, ("run", name)]
     elif export:
-        commands += [("chat", name), ("serve", name), ("get", name, f"{name}-model")]
+        commands += [*[("chat", name), ("serve", name)] * writes, ("get", name, f"{name}-model")]
     elif run.until is None and (weights := resolver.provided(name, "weights")):  # It has no export.
         commands += [("get", f"{name}/{weights.stage}", f"{name}-weights")]
     else:
