@@ -251,6 +251,14 @@ def test_a_link_to_a_teacher_is_checked(lab, teacher, message):
         lab.project.recipe("tiny")
 
 
+def test_a_reward_model_is_no_teacher(lab):
+    lab.recipe("big", base=lab.student | {"tokenizer": {}, "train": {"objective": "reward"}})
+
+    [problem] = DISTILL.problems(lab.project.recipe("tiny"))
+
+    assert "train.teacher names big, a reward model" in problem
+
+
 def test_the_estimate_counts_the_teachers_weights_and_shards_them(lab, shop):
     with_cluster(lab, gpu="H100")
     start = {"model": {"from": str(shop.root / "student")}, "tokenizer": {}}
