@@ -40,7 +40,7 @@ def problems(recipe: Recipe) -> Iterator[str]:
             _require_function_of_a_row(recipe, key, function)
         except InputError as error:
             yield str(error)
-    if key := next((key for key, _ in _asked(recipe, "decontaminate")), None):
+    if key := next((key for key, _ in _asked(recipe, "decontaminate")), ""):
         try:
             tasks = _tasks(recipe)
         except InputError as error:
