@@ -14,6 +14,7 @@ NAMES = (
     "checkpoints",
     "tokenizing",
     "cleaning",
+    "small_files",
     "streaming",
     "restart",
     "overhead",
