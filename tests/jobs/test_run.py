@@ -18,7 +18,7 @@ from support.team import Member
 from weightline.stages import STAGE_NAMES
 from weightline_jobs.cli import ui
 
-USUAL_STAGES = [name for name in STAGE_NAMES if name not in ("teacher", "gguf", "release")]
+USUAL_STAGES = [name for name in STAGE_NAMES if name not in ("clean", "teacher", "gguf", "release")]
 
 
 def statuses(stages):

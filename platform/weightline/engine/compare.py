@@ -24,7 +24,7 @@ from weightline.stages import side_stages
 from weightline.stages.reporting.scores import Score, best_of, scores_of
 from weightline.store.ancestry import Ancestry, dotted_settings
 from weightline.store.history import History, Slot
-from weightline.store.manifest import Input, Manifest
+from weightline.store.manifest import KEEPS_VALIDATION_FILES, Input, Manifest
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store
 
@@ -89,7 +89,7 @@ class Model:
             return self.evaluation.key
         params, corpus = stages["dataset"].params, stages["corpus"]
         held_out = [f.sha256 or f.version for f in corpus.files if f.path.startswith("validation/")]
-        if held_out and not metric.startswith("train_"):
+        if is_of_own_files := bool(held_out) and not metric.startswith("train_"):
             text = [held_out, params["selection"]["validation_files"]]
         else:
             text = [corpus.digest, params["selection"]]
@@ -100,6 +100,7 @@ class Model:
             [each.stage, each.params, each.attachments]
             for each in stages.values()
             if each.role in ("corpus", "dataset") and each.role != each.stage
+            if not (is_of_own_files and each.details.get(KEEPS_VALIDATION_FILES))
         ]
         return fingerprint([text, limit, params.get("examples"), tokenizer, *between])
 

@@ -18,7 +18,7 @@ from weightline.recipe.data import Data, Source
 from weightline.recipe.recipe import Recipe
 from weightline.stages import cleaning_steps
 from weightline.store.cache import DEFAULT_LIMIT
-from weightline.store.manifest import Manifest, Metrics, content_digest
+from weightline.store.manifest import KEEPS_VALIDATION_FILES, Manifest, Metrics, content_digest
 
 
 class CleanedSource(Params):
@@ -124,6 +124,9 @@ class CleanStage(Stage[CleanParams]):
                 cleaners[folder] = Cleaner(source.reading, source.cleaning, steps, examples)
                 decisive = [self.name, self.version, source.keyed(), of_all, attached]
                 settings[folder] = fingerprint(decisive)
+        held_out = params.validation_files
+        if not (held_out and held_out.cleaning.for_held_out_files().keyed()):
+            work.out.details[KEEPS_VALIDATION_FILES] = True
         own = work.inputs["corpus"].manifest.size // work.rank_info.world_size
         processes = work.options.get("cores") or min(_cores_for(own), os.cpu_count() or 1)
         return build_cleaned_corpus(cleaners, settings, work, processes)

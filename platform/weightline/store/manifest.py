@@ -11,6 +11,8 @@ from weightline.base.hashing import fingerprint
 FORMAT = 2
 PROVIDES = "provides"
 """Among a manifest's details: the role of a stage that is not named after it."""
+KEEPS_VALIDATION_FILES = "keeps_validation_files"
+"""Among the details of a stage in the middle: their rows are the same after it."""
 
 Metrics = dict[str, int | float]
 

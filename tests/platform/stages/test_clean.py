@@ -15,6 +15,7 @@ from support.lab import Lab
 from support.stages import TINY_LLAMA, Workshop
 from support.tokenizers import save_tokenizer
 from weightline.base.errors import InputError
+from weightline.engine.compare import Model
 from weightline.engine.graph import stages_of
 from weightline.job.build_context import Output, RankInfo
 from weightline.job.events import Reporter
@@ -25,6 +26,7 @@ from weightline.ml.data.readers import formats
 from weightline.ml.data.readers.formats import Struct
 from weightline.ml.data.readers.rows import read_rows
 from weightline.stages.clean import STAGE
+from weightline.store.ancestry import Ancestry
 from weightline.store.shared import SharedFiles
 
 NEAR, EXACT = {"dedup": "near"}, {"dedup": "exact"}
@@ -217,6 +219,21 @@ def test_cleaning_that_drops_nothing_gives_the_same_tokens(tmp_path, small_slice
     )
     assert cleaned.inputs["corpus"].stage == "clean"
     assert (cleaned.digest, cleaned.metrics) == (plain.digest, plain.metrics)
+
+
+def test_scores_on_validation_files_compare_unless_cleaning_has_changed_those(tmp_path):
+    shop = Shop(tmp_path, {"a.jsonl": lines([page(1), page(1)]), "held.jsonl": lines([page(2)])})
+
+    def scored_on(clean):
+        recipe = shop.with_data(files="a.jsonl", validation_files="held.jsonl", clean=clean)
+        dataset = shop.build(recipe, "dataset").manifest
+        stages = Ancestry.of(shop.store, dataset).stages | {"evaluation": dataset}
+        model = Model(None, None, Ancestry(stages, None))
+        return model.scored_on("loss"), model.scored_on("train_loss")
+
+    plain, deduplicated, redacted = map(scored_on, [None, NEAR, {"redact": True}])
+    assert plain[0] == deduplicated[0] != redacted[0]
+    assert plain[1] != deduplicated[1]
 
 
 def test_later_messages_name_the_users_own_row(tmp_path):

@@ -150,7 +150,7 @@ class _Survivors:
     def _recall_or_write(self, output: _Output) -> Memo:
         self._work.report.advance()
         dropped = [np.flatnonzero(self._verdicts_of(number)) for number in output.shards]
-        which = [hashlib.sha256(rows.astype("<u8")).hexdigest() for rows in dropped]
+        which = [hashlib.sha256(rows.astype("<u8").tobytes()).hexdigest() for rows in dropped]
         group = self._shards[output.shards[0]].group
         rows = [self._shards[number].rows.sha256 for number in output.shards]
         key = fingerprint(["survivors", group.key, output.slice_number, rows, which])
@@ -204,7 +204,7 @@ class _Survivors:
             return from_line(next(itertools.islice(lines, row, None)), name_of(file))
 
     def _index(self, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
-        with self._fetch(shard.index).open("rb") as file:
+        with self._fetch(shard.entries).open("rb") as file:
             return np.load(file), np.load(file)
 
     def _fetch(self, file: StoredFile) -> Path:

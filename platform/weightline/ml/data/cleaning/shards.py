@@ -50,7 +50,8 @@ class Group(NamedTuple):
 class Shard(NamedTuple):
     group: Group
     rows: StoredFile
-    index: StoredFile
+    entries: StoredFile
+    """Each row's file and length, and then the signatures."""
 
 
 class _Share(NamedTuple):
@@ -79,6 +80,7 @@ class ShardMaker:
         # With its name, which the examples of dropped rows give.
         marks = {f.path: fingerprint([Part(f, reading).identity, f.source]) for f in files}
         for is_large, run in itertools.groupby(files, _is_sliced):
+            groups: Iterator[list[StoredFile]]
             if is_large:
                 groups = ([file] for file in run)
             else:
@@ -151,7 +153,8 @@ class ShardMaker:
 
     def _slices(self, source: str, file: StoredFile) -> Iterator[Piece]:
         head: list[Row] = []
-        rows, characters = [], 0
+        rows: list[Row] = []
+        characters = 0
         for row in self._cleaners[source].read(self._corpus.fetch(file.path), file):
             self._work.report.advance()
             if characters >= SLICE_CHARACTERS:
