@@ -76,7 +76,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
     times = [(whole.seconds, tenth.seconds) for tenth in tenths]
     yield Figure(what, "a tenth of them", times, at_most=11)
     peak = [(whole.peak_bytes / MB, MEMORY_LIMIT / MB)]
-    yield Figure("peak memory of a worker", "the limit", peak, "MB", at_most=1)
+    yield Figure("peak memory of a cleaning worker", "the limit", peak, "MB", at_most=1)
 
 
 def write(author: Author, project: Path, count: int) -> None:

@@ -76,6 +76,8 @@ def summary_of_metrics(metrics: Metrics) -> str:
     formats = {
         "files": lambda value: count_of(value, "file"),
         "bytes": format_bytes,
+        "rows_kept": lambda value: f"{count_of(value, 'row')} kept",
+        "rows_dropped": "{:,} dropped".format,
         "vocab_size": lambda value: f"vocabulary of {value:,}",
         "documents": lambda value: count_of(value, "document"),
         "rows": lambda value: count_of(value, "row"),

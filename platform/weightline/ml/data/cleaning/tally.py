@@ -16,7 +16,7 @@ class DroppedRow(BaseModel):
     place: str
     excerpt: str
     duplicate_of: str | None = None
-    """The place of the row that was kept."""
+    """The place of the earlier row."""
 
 
 class Tally(BaseModel):
