@@ -15,6 +15,7 @@ from weightline.recipe.document import read_document
 from weightline.stages import stage_named
 from weightline.store.cache import FileCache
 from weightline.store.manifest import (
+    PROVIDES,
     Manifest,
     Provenance,
     artifact_key,
@@ -108,6 +109,8 @@ class Workshop:
         scratch, rank_info = self._new_folder(), RankInfo(uses_gpus=bool(gpu))
         work = BuildContext(artifacts, request.options, out, scratch, shared, reporter, rank_info)
         metrics = back_end.build(back_end.read_params(params), work)
+        if stage.provides != stage.name:
+            out.details[PROVIDES] = stage.provides
         folder = f"{artifact_prefix(stage.name, key)}/test"
         files = out.upload(self.store, folder)
         manifest = Manifest(
