@@ -14,7 +14,7 @@ import numpy as np
 from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
 from weightline.job.build_context import Artifact, BuildContext
-from weightline.ml.data.cleaning.cleaner import Cleaner, excerpt_of, text_in
+from weightline.ml.data.cleaning.cleaner import Cleaner, excerpt_of, read_index, text_in
 from weightline.ml.data.cleaning.duplicates import REASONS, Duplicates
 from weightline.ml.data.cleaning.shards import Shard, ShardMaker
 from weightline.ml.data.cleaning.summary import heavy_losses
@@ -204,8 +204,7 @@ class _Survivors:
             return from_line(next(itertools.islice(lines, row, None)), name_of(file))
 
     def _index(self, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
-        with self._fetch(shard.entries).open("rb") as file:
-            return np.load(file), np.load(file)
+        return read_index(self._fetch(shard.entries))
 
     def _fetch(self, file: StoredFile) -> Path:
         self._work.report.advance()

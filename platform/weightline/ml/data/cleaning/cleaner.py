@@ -27,6 +27,7 @@ from weightline.store.manifest import StoredFile
 
 ENTRY = np.dtype([("file", "<u4"), ("characters", "<u4")])
 """Of a row that has passed the steps. `file` counts within its shard."""
+_COUNT_BYTES = 8
 
 
 class Piece(NamedTuple):
@@ -68,8 +69,8 @@ class Cleaner:
                     if self.cleaning.dedup:
                         signatures.append(self._signature(content, is_usable))
         with (folder / "index").open("wb") as index:
-            np.save(index, np.array(entries, ENTRY))
-            np.save(index, np.frombuffer(b"".join(signatures), SIGNATURE))
+            count = len(entries).to_bytes(_COUNT_BYTES)
+            index.writelines([count, np.array(entries, ENTRY).tobytes(), *signatures])
         return tally
 
     @property
@@ -133,6 +134,13 @@ class Cleaner:
         if not is_usable:
             return bytes(SIGNATURE.itemsize)
         return signature(content, near=self.cleaning.dedup == "near").tobytes()
+
+
+def read_index(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """A shard's entries, and its signatures if it has any."""
+    content = path.read_bytes()
+    entries = np.frombuffer(content, ENTRY, int.from_bytes(content[:_COUNT_BYTES]), _COUNT_BYTES)
+    return entries, np.frombuffer(content[_COUNT_BYTES + entries.nbytes :], SIGNATURE)
 
 
 def text_in(row: Row) -> str:
