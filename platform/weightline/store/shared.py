@@ -45,7 +45,7 @@ class SharedFiles:
         """Store files by their names in an artifact, the small ones in packs."""
         hashed = [(path, hashlib.sha256(data).hexdigest(), data) for path, data in contents]
         small = {sha256: data for _, sha256, data in hashed if len(data) < packs.SMALL_BYTES}
-        members, places = list(small), {}
+        members, places = list(small), dict[str, str]()
         for start in range(0, len(members), packs.MOST_MEMBERS):
             sizes = {each: len(small[each]) for each in members[start : start + packs.MOST_MEMBERS]}
             places |= dict.fromkeys(sizes, self.add_pack(sizes, small.__getitem__))
