@@ -163,6 +163,11 @@ def test_the_tools_own_defaults_are_written_out(imports, config, expected):
             {"data.files": ["hf://datasets/acme/talks@v2/a.jsonl"]},
         ),
         (
+            with_set(type="chat_template", chat_template_jinja="{{ 1 }}")
+            | {"chat_template": "chatml"},
+            {"data.chat_template": "{{ 1 }}"},
+        ),
+        (
             with_set(type="chatml.intel") | {"rl": "ipo", "rl_beta": 0.3},
             {"train.objective": "dpo", "train.loss_type": ["ipo"], "train.beta": 0.3},
         ),

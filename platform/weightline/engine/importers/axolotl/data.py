@@ -109,13 +109,14 @@ def _source(keys: Keys, choices: Choices, target: str) -> None:
 def _template(keys: Keys, sets: list[Keys], layouts: list[Layout]) -> None:
     """A data set may have its own, but a recipe has one."""
     owners = [
-        each if "chat_template" in each else keys
+        each if "chat_template" in each or "chat_template_jinja" in each else keys
         for each, layout in zip(sets, layouts, strict=True)
         if layout == "turns"
     ]
-    names = {each.text("chat_template", "tokenizer_default") for each in owners}
+    names = {_template_name(each) for each in owners}
     names |= {each for each in layouts if each in _WRITTEN_OUT}
-    if len(names) > 1:
+    texts = {each.text("chat_template_jinja") for each in owners if "jinja" in names}
+    if len(names) > 1 or len(texts) > 1:
         what = f"several chat templates in one training ({', '.join(sorted(names))})"
         raise keys.refusal("datasets", what, "Give all data sets the same.")
     (name,) = names
@@ -125,7 +126,7 @@ def _template(keys: Keys, sets: list[Keys], layouts: list[Layout]) -> None:
     for each in owners:
         if name in _WRITTEN_OUT:
             templates.write_out(each, "chat_template", _WRITTEN_OUT[name])
-        elif name == "jinja" or "chat_template" not in each:
+        elif name == "jinja":
             each.map("chat_template_jinja", "data.chat_template")
             each.merge("chat_template", "data.chat_template")
         elif name.startswith("tokenizer_default"):
@@ -139,6 +140,12 @@ def _template(keys: Keys, sets: list[Keys], layouts: list[Layout]) -> None:
         keys.map("chat_template_kwargs", "data.chat_template_kwargs")
     if "plain" in layouts:
         keys.draft.default("data.plain_prompts", True, "Some data sets have their own wording.")
+
+
+def _template_name(keys: Keys) -> str:
+    return keys.text(
+        "chat_template", "jinja" if "chat_template_jinja" in keys else "tokenizer_default"
+    )
 
 
 def _tokens(keys: Keys, objective: str, has_turns: bool) -> None:

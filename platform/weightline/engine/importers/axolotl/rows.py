@@ -58,6 +58,8 @@ def import_rows(keys: Keys, choices: Choices, objective: str, target: str) -> La
 def _layout(keys: Keys, choices: Choices, objective: str, target: str, kind: str) -> Layout:
     family, _, variant = kind.replace(":", ".").partition(".")
     if objective == "pretrain" or (objective, kind) == ("sft", "completion"):
+        if objective == "sft":
+            keys.decide("type", "Axolotl split a long text into several rows. Here it is one row.")
         keys.rename(field="text_column")
         keys.map("field", f"{target}.columns.text")
         keys.draft.default(f"{target}.columns.text", "text", "Axolotl's default.")
@@ -73,7 +75,8 @@ def _layout(keys: Keys, choices: Choices, objective: str, target: str, kind: str
         if kind == "sharegpt":
             raise keys.error("type", "is sharegpt, which Axolotl has dropped. Use chat_template.")
         if not kind:
-            raise keys.refusal("type", "rows that are already tokens", "Give it their text.")
+            problem = "is missing, which means rows of tokens. weightline needs text, and its type."
+            raise keys.error("type", problem)
     elif objective == "grpo":
         keys.decide("type", "Left out: it is your own code. Write it as a data.transform.")
         return "turns"
