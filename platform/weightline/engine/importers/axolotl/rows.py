@@ -187,7 +187,9 @@ def _user_defined(keys: Keys, choices: Choices, objective: str, target: str) -> 
             wording("format", "{instruction} {input} ", "instruction", "input"),
             wording("no_input_format", "{instruction} ", "instruction"),
         ).lines(
-            *map(column, ("instruction", "input", "output")),
+            column("instruction"),
+            column("input"),
+            column("output"),
             f"({frame!r}.format(system=system) if system else '') + ",
         )
     else:
