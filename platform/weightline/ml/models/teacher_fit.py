@@ -33,8 +33,8 @@ def check_vocabulary(recipe: Recipe) -> None:
         problem = "whose vocabulary the student must share, but this recipe trains its own."
         fix = f'Add tokenizer: {{from: "{teacher.source}"}}.'
         raise recipe.error(_KEY, f"is {teacher.source}, {problem} {fix}")
-    if problem := _problem(recipe, _tokens_at(origin, key), _tokens_at(*theirs)):
-        raise InputError(problem)
+    if refusal := _problem(recipe, _tokens_at(origin, key), _tokens_at(*theirs)):
+        raise InputError(refusal)
 
 
 def misfit(
