@@ -36,6 +36,7 @@ from weightline.ml.objectives.base import Additions, Objective, Plots, Result, w
 from weightline.ml.rewards.load import load_rewards
 from weightline.ml.rewards.signal import require_judgeable_rows, require_reachable_punishment
 from weightline.ml.rewards.spec import (
+    TEMPLATE_INPUTS,
     needed_columns,
     recipe_columns,
     reward_models,
@@ -85,6 +86,7 @@ class Prompts(RowFormat):
             objective=recipe.train.objective,
             prompts_are_turns=asks_for_conversations(recipe.data),
             reward_columns={name: sorted(c) for name, c in recipe_columns(recipe).items() if c},
+            is_rendered_again=bool(reward_models(recipe.train.rewards)) or None,
         )
 
     def recognize(self, header: Header, purpose: Purpose) -> Roles | None:
@@ -125,7 +127,11 @@ class Prompts(RowFormat):
         for name in sorted(needed):
             if is_blank(extra.get(name)):
                 raise Unusable(f"{name!r}, which a reward needs, is missing or empty")
-        return dataclasses.replace(cells.example(prompt), extra=extra)
+        example = cells.example(prompt)
+        if cells.purpose.is_rendered_again:
+            given = {"tools": example.tools, "template_kwargs": example.template_kwargs}
+            extra[TEMPLATE_INPUTS] = {name: value for name, value in given.items() if value}
+        return dataclasses.replace(example, extra=extra)
 
     def tokenize(
         self, example: Example, conversations: list[Conversation], encoder: ExampleEncoder
@@ -142,7 +148,9 @@ class Prompts(RowFormat):
         return Encoded(row, len(ids), ends=frozenset(ends))
 
     def notes(self, row: StoredRow) -> dict[str, Any]:
-        return {"extra": json.loads(row["extra"])}
+        extra = json.loads(row["extra"])
+        extra.pop(TEMPLATE_INPUTS, None)  # The prompt shows them.
+        return {"extra": extra}
 
 
 class Grpo(Objective):

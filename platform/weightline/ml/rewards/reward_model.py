@@ -40,12 +40,12 @@ class Renderer:
         subject = f"The chat template of {name}"
         self._encoder = ExampleEncoder(params, vocabulary, vocabulary.template, subject, True)
 
-    def __call__(self, prompt: Turns, answer: str) -> list[int]:
+    def __call__(self, prompt: Turns, answer: str, **template_inputs: Any) -> list[int]:
         answer = as_text(answer, "the completion")
         conversations = []
         if self.converses:
             asked = [said("user", prompt)] if isinstance(prompt, str) else prompt
-            example = Example(asked, ([said("assistant", answer)],))
+            example = Example(asked, ([said("assistant", answer)],), **template_inputs)
             conversations = self._encoder.prepare(example).conversations
         else:
             if not isinstance(prompt, str):
@@ -69,8 +69,10 @@ class RewardModel:
         self._limit = context_of(self._model.config)["max_length"] or _LONGEST_TEXT
         self._render = Renderer(name, folder, export.read_json(CHAT_FILE))
 
-    def __call__(self, prompts: list[Turns], texts: list[str]) -> list[float | None]:
-        sequences = list(map(self._tokens, prompts, texts))
+    def __call__(
+        self, prompts: list[Turns], texts: list[str], template_inputs: list[dict[str, Any]]
+    ) -> list[float | None]:
+        sequences = list(map(self._tokens, prompts, texts, template_inputs))
         at_once = max(1, _TOKENS_AT_ONCE // max(map(len, sequences)))
         scores: list[float] = []
         for first in range(0, len(sequences), at_once):
@@ -83,14 +85,14 @@ class RewardModel:
             )
         return [*scores]
 
-    def _tokens(self, prompt: Turns, text: str) -> list[int]:
+    def _tokens(self, prompt: Turns, text: str, template_inputs: dict[str, Any]) -> list[int]:
         if not (self._render.converses or isinstance(prompt, str)):
             self._warn_once(
                 "learnt from plain text, so it gets each conversation's words without roles or "
                 "system prompt. To train it on conversations, give it a data.chat_template."
             )
         try:
-            ids = self._render(prompt, text)
+            ids = self._render(prompt, text, **template_inputs)
         except Unusable as error:
             raise InputError(
                 f"The reward {self._name} can't read a prompt of this recipe: {error}. "

@@ -17,6 +17,8 @@ TRAINER_ARGUMENTS = frozenset(
     {"prompts", "completions", "completion_ids", "texts"}
     | {"trainer_state", "log_extra", "log_metric"}
 )
+TEMPLATE_INPUTS = "template_inputs"
+"""The column in which a reward model gets a row's tools and template variables."""
 
 _COLUMNS = {
     **{name: {"solution"} for name in CHECK_MATH},

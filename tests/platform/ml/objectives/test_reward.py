@@ -233,8 +233,8 @@ def test_a_completion_is_rendered_as_a_training_row_was(tmp_path, sections):
 def test_grpo_is_rewarded_with_the_exports_own_scores_and_keyed_by_its_digest(shop, monkeypatch):
     calls, score = [], RewardModel.__call__
 
-    def recording(self, prompts, texts):
-        calls.append((prompts, texts, score(self, prompts, texts)))
+    def recording(self, prompts, texts, template_inputs):
+        calls.append((prompts, texts, score(self, prompts, texts, template_inputs)))
         return calls[-1][2]
 
     monkeypatch.setattr(RewardModel, "__call__", recording)
@@ -252,6 +252,30 @@ def test_grpo_is_rewarded_with_the_exports_own_scores_and_keyed_by_its_digest(sh
     assert train_here(shop, policy_of(shop, {"recipe:renamed": 2})).manifest.key == weights.key
     recipe_of(shop, CHAT, "renamed", seed=1)
     assert train_here(shop, policy_of(shop, {"recipe:renamed": 2})).manifest.key != weights.key
+
+
+def test_a_reward_model_sees_a_prompts_tools_and_variables_as_in_its_own_rows(shop, monkeypatch):
+    listing = "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}{{ mood }}"
+    data = {"chat_template": listing + TEMPLATE, "validation": 0, "columns": {"tools": "kit"}}
+    tools = [{"name": "look_up", "parameters": {"type": "object"}}]
+    rows = [
+        {"prompt": "Who?", "kit": tools, "chat_template_kwargs": {"mood": "calm "}},
+        {"prompt": "Why?"},
+    ]
+    shop.write("asked.jsonl", jsonl(rows))
+    shop.write("judged.jsonl", jsonl([row | {"chosen": "A", "rejected": "B"} for row in rows]))
+    judge = recipe_of(shop, {"data": data | {"files": "judged.jsonl"}}, "judge", max_steps=1)
+    tokenizer = AutoTokenizer.from_pretrained(train_here(shop, judge, "hf_export").folder())
+    scored = []
+    monkeypatch.setattr(
+        "weightline.ml.rewards.reward_model.scores_of",
+        lambda model, texts: scored.extend(texts) or scores_of(model, texts),
+    )
+
+    train_here(shop, policy_of(shop, {"recipe:judge": 1}, **data, files="asked.jsonl"))
+
+    starts = {tokenizer.decode(ids).partition("?")[0] for ids in scored}
+    assert starts == {"look_up calm user: Who", "user: Why"}
 
 
 def test_a_model_that_writes_text_is_no_reward(shop):

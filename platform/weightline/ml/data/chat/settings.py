@@ -29,6 +29,8 @@ class Purpose(Params):
     prompts_are_turns: bool = False
     """A lone string is a user's message. That changes no text, so a tokenizer can do without."""
     reward_columns: dict[str, list[str]] = {}
+    is_rendered_again: bool | None = None
+    """A reward model lays each prompt out anew, so it needs all that a template is given."""
 
 
 class ExampleParams(Purpose):
@@ -49,6 +51,7 @@ def example_params(recipe: Recipe, purpose: Purpose, max_length: int) -> Example
     return ExampleParams(
         objective=purpose.objective,
         reward_columns=purpose.reward_columns,
+        is_rendered_again=purpose.is_rendered_again,
         prompts_are_turns=asks_for_conversations(recipe.data),
         max_length=max_length,
         drops_long_rows=recipe.data.long_rows == "drop" or None,
