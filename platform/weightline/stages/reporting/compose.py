@@ -9,6 +9,7 @@ from weightline.base.units import format_bytes, format_count, format_duration
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.job.task import Attempt, attempts
 from weightline.ml.evaluate.metrics import PER_TOKEN, scores_beside
+from weightline.ml.models.heads import NEW_HEAD
 from weightline.ml.objectives import OBJECTIVES
 from weightline.stages import side_stages
 from weightline.stages.evaluation import BESIDE
@@ -261,7 +262,9 @@ def _uses(
 def _heading(role: str, evaluation: Artifact, own: Ancestry, recipe: str) -> Cell:
     model = evaluation.upstream("hf_export").manifest
     if model.role == "init_checkpoint":
-        return Cell(role.title(), note=own.origin or "")
+        is_random = model.details.get(NEW_HEAD)
+        head = "with a random score head, which may land far from guessing's 0.5"
+        return Cell(role.title(), note=", ".join(filter(None, [own.origin, is_random and head])))
     # A champion is this recipe's, even where another recipe did the same work first.
     name = maker(model) if role == "parent" or model.made.recipe == recipe else recipe
     return Cell(role.title(), note=f"{name}, {model.digest[:8]}")

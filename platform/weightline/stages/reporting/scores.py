@@ -24,7 +24,8 @@ class Score(NamedTuple):
 
     @property
     def error(self) -> str:
-        return "" if self.stderr is None else f"± {number(self.stderr)}"
+        """Items that all score alike have no spread, which does not make their mean certain."""
+        return f"± {number(self.stderr)}" if self.stderr else ""
 
 
 def number(value: float) -> str:
@@ -87,8 +88,10 @@ def score_blocks(evaluation: Manifest, others: Mapping[Cell, Rival]) -> list[Blo
             ]
         )
     legend = "↑ higher is better, ↓ lower is better."
-    if any(score.stderr is not None for score in own.values()):
+    if any(score.error for score in own.values()):
         legend += " ± is one standard error."
+    if any(score.stderr == 0 for each in (own, *theirs) for score in each.values()):
+        legend += " Where all items scored alike, the error is unknown, and none is shown."
     if precision := evaluation.params.get("precision"):
         legend += f" Scores were taken in {precision}, as the export is served."
     if others:
@@ -135,7 +138,7 @@ def _beside(
     change = paired.difference if paired else own.value - other.value
     tone: Tone = ""
     known = own.stderr is not None and other.stderr is not None
-    is_large = known and abs(change) > 2 * math.hypot(own.stderr or 0, other.stderr or 0)
+    is_large = known and abs(change) > 2 * math.hypot(own.stderr or 0, other.stderr or 0) > 0
     if paired.is_beyond_noise if paired else is_large:
         tone = "good" if (change > 0) == higher_is_better(name) else "bad"
     verb = {"good": "behind", "bad": "ahead", "": "differs"}[tone]
