@@ -312,6 +312,57 @@ def test_templates_of_no_one_model_are_written_out(imports, name, text):
     )
 
 
+PAIR = {"chosen": "Yes", "rejected": "No"}
+TALKED = {
+    side: [{"role": "user", "content": "Q"}, {"role": "assistant", "content": text}]
+    for side, text in (PAIR | {"completion": "Yes"}).items()
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "row"),
+    [
+        ("chatml.intel", {"rl": "dpo"}, PAIR | {"question": "Q", "context": "unread"}),
+        ("llama3.prompt_pairs", {"rl": "dpo"}, PAIR | {"prompt": "Q", "input": "unread"}),
+        ("chatml.default", {"rl": "dpo"}, PAIR | {"instruction": "unread", "input": "Q"}),
+        ("chatml.ultra", {"rl": "dpo"}, TALKED | {"prompt": "Q"}),
+        ("chatml.argilla_chat", {"rl": "dpo"}, TALKED | {"system": "unread"}),
+        ("chatml.argilla_chat", {"rl": "kto"}, TALKED | {"label": True}),
+        (
+            "llama3.argilla",
+            {"rl": "kto"},
+            {"instruction": "Q", "input": "unread", "completion": "Yes", "label": False},
+        ),
+        (
+            "bradley_terry.chat_template",
+            {"reward_model": True},
+            PAIR | {"input": "Q", "context": "x"},
+        ),
+    ],
+)
+def test_a_preference_type_reads_only_the_columns_that_axolotl_does(imports, kind, method, row):
+    value = imports(with_set(type=kind) | method)
+
+    assert imports.turns(row)[:2] == [["user: Q"], ["assistant: Yes"]]
+    assert value("data.long_rows") == ("drop" if "rl" in method else None)
+
+
+def test_what_may_change_the_template_or_its_end_token_is_left_to_decide(imports):
+    template = {"chat_template": "tokenizer_default_fallback_chatml"}
+
+    imports(AXOLOTL | template | {"special_tokens": {"eos_token": "<|im_end|>"}})
+
+    assert {"chat_template", "special_tokens.eos_token"} <= imports.keys("decide")
+
+
+def test_a_template_file_is_found_beside_the_config(imports):
+    (imports.root / "configs/own.jinja").write_text("{{ messages }}")
+
+    value = imports(AXOLOTL | {"chat_template_jinja": "own.jinja"})
+
+    assert value("data.chat_template") == "configs/own.jinja"
+
+
 @settings(max_examples=25, derandomize=True)
 @given(st.text(), st.text(), st.text())
 def test_a_configs_text_stays_text_in_the_code(column, role, name):

@@ -4,7 +4,7 @@ import re
 
 from weightline.base.errors import InputError
 from weightline.engine.importers import templates
-from weightline.engine.importers.axolotl.rows import Layout, import_rows
+from weightline.engine.importers.axolotl.rows import BRADLEY_TERRY, Layout, import_rows
 from weightline.engine.importers.draft import Choices, Keys
 from weightline.engine.importers.paths import find, from_project
 from weightline.engine.importers.sources import (
@@ -54,12 +54,12 @@ def import_data(keys: Keys, sets: list[Keys], choices: Choices, objective: str) 
 
     has_turns = any(each != "plain" for each in layouts)
     if has_turns:
-        _template(keys, sets, layouts)
+        _template(keys, sets, layouts, choices)
     for each in (keys, *sets):
         each.drop(f"{_TEMPLATE_KEYS} chat_template_kwargs", "No row is laid out by it.")
     keys.drop("default_system_message", "It reached only the saved template, and no row.")
     _tokens(keys, objective, has_turns)
-    _long_rows(keys, objective)
+    _long_rows(keys, sets, objective)
 
 
 def _source(keys: Keys, choices: Choices, target: str) -> None:
@@ -106,7 +106,7 @@ def _source(keys: Keys, choices: Choices, target: str) -> None:
     keys.drop("trust_remote_code", "Loading scripts never run.")
 
 
-def _template(keys: Keys, sets: list[Keys], layouts: list[Layout]) -> None:
+def _template(keys: Keys, sets: list[Keys], layouts: list[Layout], choices: Choices) -> None:
     """A data set may have its own, but a recipe has one."""
     owners = [
         each if "chat_template" in each or "chat_template_jinja" in each else keys
@@ -127,9 +127,12 @@ def _template(keys: Keys, sets: list[Keys], layouts: list[Layout]) -> None:
         if name in _WRITTEN_OUT:
             templates.write_out(each, "chat_template", _WRITTEN_OUT[name])
         elif name == "jinja":
-            each.map("chat_template_jinja", "data.chat_template")
+            file = find(keys.draft, choices, each.text("chat_template_jinja"))
+            each.map(
+                "chat_template_jinja", "data.chat_template", file and from_project(file, choices)
+            )
             each.merge("chat_template", "data.chat_template")
-        elif name.startswith("tokenizer_default"):
+        elif name == "tokenizer_default":
             each.drop("chat_template", "The model's own is the default.")
         each.decide(
             "chat_template",
@@ -152,7 +155,11 @@ def _tokens(keys: Keys, objective: str, has_turns: bool) -> None:
     special = keys.section("special_tokens")
     special.drop("pad_token unk_token", "It is never trained on.")
     if has_turns:
-        special.drop("eos_token", "A turn ends with the token that the chat template writes.")
+        special.decide(
+            "eos_token",
+            "Left out: the tokenizer keeps its own end token, also where a template writes "
+            "eos_token, and gets no new one. See how a turn ends in weightline preview.",
+        )
     elif objective != "pretrain":
         special.map("eos_token", "train.eos_token")
     other = "Left out: the model's tokenizer is used as it is. Name another as tokenizer.from."
@@ -161,10 +168,12 @@ def _tokens(keys: Keys, objective: str, has_turns: bool) -> None:
     keys.drop("eot_tokens", "The tokens that end a turn are found from the chat template.")
 
 
-def _long_rows(keys: Keys, objective: str) -> None:
+def _long_rows(keys: Keys, sets: list[Keys], objective: str) -> None:
     key = "excess_length_strategy"
     if objective == "pretrain":
         keys.drop(key, "Long documents go on in the next sequence.")
+    elif objective == "reward" and all(each.get("type") == BRADLEY_TERRY for each in sets):
+        keys.drop(key, "Axolotl cut these pairs whatever it says, as weightline does.")
     elif objective == "grpo" or keys.get(key) == "truncate":
         keys.drop(key, "weightline does the same.")
     else:

@@ -8,6 +8,7 @@ from weightline.engine.importers.transforms import Tags, Wording, add_transform,
 
 Layout = Literal["plain", "turns", "chatml", "llama3"]
 """Rows are plain text, or turns in the config's template or in one that their type names."""
+BRADLEY_TERRY = "bradley_terry.chat_template"
 
 # For each style: the system prompt's frame, and the turn with and without an input.
 _STYLES = {
@@ -38,9 +39,10 @@ _ALPACA_COLUMNS = {
 }
 _OTHER_SPELLINGS = {"alpaca_chat": "alpaca:chat", "alpaca_instruct": "alpaca"}
 _QUESTION_COLUMNS = {
-    "default": None, "argilla": "instruction", "icr": "input", "intel": "question",
-    "prompt_pairs": "prompt", "ultra": "prompt",
+    "argilla": "instruction", "icr": "input", "intel": "question", "prompt_pairs": "prompt",
+    "ultra": "prompt",
 }  # fmt: skip
+_ANY_QUESTION = ("prompt", "input", "question", "instruction")
 _USUAL_ROLES = {"human": "user", "gpt": "assistant"}
 _OWN_CODE = "Give it a type such as chat_template or alpaca, then write a data.transform."
 
@@ -80,8 +82,8 @@ def _layout(keys: Keys, choices: Choices, objective: str, target: str, kind: str
     elif objective == "grpo":
         keys.decide("type", "Left out: it is your own code. Write it as a data.transform.")
         return "turns"
-    elif kind == "bradley_terry.chat_template":
-        keys.draft.put(f"{target}.columns.question", "input")
+    elif kind == BRADLEY_TERRY:
+        _one_question(keys, choices, objective, target, "icr")
         return "turns"
     elif objective == "dpo" and kind in ("chat_template", "chat_template.default"):
         _conversations(keys, choices, target, ("chosen", "rejected"))
@@ -91,15 +93,32 @@ def _layout(keys: Keys, choices: Choices, objective: str, target: str, kind: str
             keys.map(f"field_{side}", f"{target}.columns.{side}")
         return "turns"
     elif family in ("chatml", "llama3") and (
-        (variant or "default") in _QUESTION_COLUMNS
-        or (objective, variant) == ("dpo", "argilla_chat")
+        variant in ("", "default", "argilla_chat", *_QUESTION_COLUMNS)
     ):
-        if column := _QUESTION_COLUMNS.get(variant):
-            keys.draft.put(f"{target}.columns.question", column)
+        _one_question(keys, choices, objective, target, variant or "default")
         return "chatml" if family == "chatml" else "llama3"
     elif kind in ("", "passthrough.default"):
         return "plain"
     raise keys.error("type", f"is {kind}, whose wording import does not know. {_OWN_CODE}")
+
+
+def _one_question(keys: Keys, choices: Choices, objective: str, target: str, variant: str) -> None:
+    """Left to itself, weightline would also read such columns as `input` and `history`."""
+    sides = ("completion",) if objective == "kto" else ("chosen", "rejected")
+    cells = {"system": cell("system")} | {side: cell(side) for side in sides}
+    if variant == "argilla_chat" or (objective, variant) == ("dpo", "ultra"):
+        cells |= {side: f"row[{side!r}][1]['content']" for side in sides}
+    if variant == "argilla_chat":
+        cells |= {"system": "None", "question": f"row[{sides[0]!r}][0]['content']"}
+    elif variant == "default":
+        cells["question"] = f"next((row[n] for n in {_ANY_QUESTION!r} if n in row), None)"
+        cells |= {side: f"row.get({side!r}, {cell(f'{side}_response')})" for side in sides}
+    else:
+        cells["question"] = cell(_QUESTION_COLUMNS[variant])
+    if objective == "kto":
+        cells["label"] = cell("label")
+    why = "Only the columns of this type are read."
+    add_transform(keys.draft, choices, target, returning(cells), why)
 
 
 def _alpaca(style: str) -> Wording:
