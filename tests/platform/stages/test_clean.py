@@ -20,7 +20,7 @@ from weightline.engine.graph import stages_of
 from weightline.job.build_context import Output, RankInfo
 from weightline.job.events import Reporter
 from weightline.job.node import Rendezvous
-from weightline.ml.data.cleaning import duplicates, shards
+from weightline.ml.data.cleaning import duplicates, passages, shards
 from weightline.ml.data.cleaning.tally import Tally
 from weightline.ml.data.readers import formats
 from weightline.ml.data.readers.formats import Struct
@@ -263,13 +263,47 @@ def test_a_transform_can_cut_a_text_into_rows(tmp_path):
     assert (tally.read, tally.added, tally.kept, tally.dropped) == (1, 2, 2, {"duplicate": 1})
 
 
-def test_a_source_with_no_row_left_and_a_text_past_the_limit_are_named(tmp_path, monkeypatch):
+def test_a_source_with_no_row_left_is_named(tmp_path):
     shop = Shop(tmp_path, {"a.txt": page(1)})
     with pytest.raises(InputError, match=r"a\.txt: no row is left after cleaning\. Dropped: "):
         shop.clean(files="a.txt", clean={"min_characters": 9999})
-    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 100)
-    with pytest.raises(InputError, match=r"a\.txt: a text file is cleaned as one row"):
-        shop.clean(files="a.txt", clean=EXACT)
+
+
+@pytest.mark.parametrize("gap", ["\n\n", "\n", " "])
+def test_a_long_text_is_cleaned_in_passages(tmp_path, monkeypatch, small_slices, gap):
+    monkeypatch.setattr(passages, "LONGEST_DOCUMENT", 9000)
+    monkeypatch.setattr(passages, "SHORTEST_PASSAGE", 200)
+    text = "".join(page(n, 12) + gap for n in range(300))
+    shop = Shop(tmp_path, {"a.txt": text, "twice.txt": f"{text}Again{gap}{text[333:]}"})
+
+    def cleaned(name, nodes):
+        corpus = shop.clean(nodes, files=name, clean=EXACT)
+        assert len(corpus.files) < 12
+        return "".join(corpus.read(path).decode() for path in sorted(corpus.files))
+
+    assert cleaned("a.txt", 2) == text
+    once = cleaned("twice.txt", 1)
+    assert once.startswith(text[:-1000])
+    assert len(once) < 1.2 * len(text)
+
+
+def test_a_transform_gets_a_text_past_the_limit_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(passages, "SHORTEST_FOR_A_TRANSFORM", 100)
+    pages = [page(n, 9) for n in range(40)]
+    code = "def cut(row):\n    return [{'text': part} for part in row['text'].splitlines()]\n"
+    shop = Shop(tmp_path, {"a.txt": "\n".join(pages), "steps.py": code})
+    corpus = shop.clean(files="a.txt", transform="steps.py:cut")
+    assert [corpus.read(path).decode() for path in sorted(corpus.files)] == pages
+
+
+def test_no_passage_ends_within_a_private_key():
+    body = "".join(page(n, 10).replace(" ", "") + "\n" for n in range(30))
+    key = f"-----BEGIN PRIVATE KEY-----\n{body}-----END PRIVATE KEY-----"
+    text = "".join(f"{page(n, 20 * n)}\n{key}\n" for n in range(40))
+    rows = list(passages.rows_of_text(iter([text]), "a.txt", 0, 2000))
+    assert len(rows) > 10
+    assert sum(row.values["text"].count(key) for row in rows) == 40
 
 
 CRAWL = {

@@ -168,8 +168,12 @@ class _Survivors:
         for number, pairs in itertools.groupby(kept, lambda pair: pair[0]):
             lines, name = (line for _, line in pairs), f"{number}-{output.slice_number:06}{SUFFIX}"
             if is_text(group.files[number]) and not cleaner.examples:
+                texts: Iterator[bytes]
                 texts = (from_line(line, "").values["text"].encode() for line in lines)
-                small += [(f"{number}-{n:08}.txt", mark + text) for n, text in enumerate(texts)]
+                if not cleaner.cleaning.transform:  # Passages are one text again.
+                    texts = iter([b"".join(texts)])
+                stem = name.removesuffix(SUFFIX)
+                small += [(f"{stem}-{n:08}.txt", mark + text) for n, text in enumerate(texts)]
             elif len(group.files) > 1:
                 small.append((name, b"".join(lines)))
             else:

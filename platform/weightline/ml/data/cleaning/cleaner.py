@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightline.base.errors import InputError
 from weightline.ml.data.chat.example import Example, text_of
 from weightline.ml.data.chat.reading import ROWS_THAT_SHOW_THE_SHAPE, examples_of
 from weightline.ml.data.chat.row_format import RowFormat
 from weightline.ml.data.chat.settings import Purpose
+from weightline.ml.data.cleaning import passages
 from weightline.ml.data.cleaning.duplicates import SIGNATURE
 from weightline.ml.data.cleaning.redaction import fit_to_show, kind_by_name
 from weightline.ml.data.cleaning.step import Cleaning, Content, Steps
@@ -48,10 +48,10 @@ class Cleaner:
     """None for documents."""
 
     def read(self, local: Path, file: StoredFile) -> Iterator[Row]:
-        """A text file is one row, as it is one document."""
+        """A text file is one row, as it is one document, unless it is very long."""
         encoding, columns, transform = self.reading.encoding, self.reading.columns, self._transforms
         if is_text(file) and (transform or not self.examples):
-            yield Row(name_of(file), {"text": _whole_text(local, file, encoding)})
+            yield from self._text_rows(local, file)
         elif transform or self.examples:  # `columns` names what a transform returns.
             yield from read_rows(local, file, encoding, None if transform else columns)
         else:
@@ -76,6 +76,14 @@ class Cleaner:
     @property
     def _transforms(self) -> bool:
         return self.cleaning.transform is not None
+
+    def _text_rows(self, local: Path, file: StoredFile) -> Iterator[Row]:
+        longest, shortest = formats.MAX_ROW_CHARACTERS, passages.SHORTEST_FOR_A_TRANSFORM
+        if not self._transforms and formats.format_of(file.path) == "txt":
+            longest = passages.LONGEST_DOCUMENT
+            shortest = max(passages.SHORTEST_PASSAGE, self.cleaning.min_characters or 0)
+        chunks = read_text(local, file, self.reading.encoding)
+        return passages.rows_of_text(chunks, name_of(file), longest, shortest)
 
     def _passing(
         self, piece: Piece, tally: Tally, advance: Callable[[], None]
@@ -170,16 +178,3 @@ def _drop(tally: Tally, reason: str, place: str, text: str) -> None:
 
 def _with_text_as(column: str, row: Row) -> Row:
     return Row(row.place, {column: row.values["text"]}) if list(row.values) == ["text"] else row
-
-
-def _whole_text(local: Path, file: StoredFile, encoding: str | None) -> str:
-    chunks, length = [], 0
-    for chunk in read_text(local, file, encoding):
-        chunks.append(chunk)
-        if (length := length + len(chunk)) > formats.MAX_ROW_CHARACTERS:
-            raise InputError(
-                f"{name_of(file)}: a text file is cleaned as one row, and this one is longer than "
-                f"the limit of {formats.MAX_ROW_CHARACTERS:,} characters. Give each document a "
-                "file of its own, or a row in a .jsonl file."
-            )
-    return "".join(chunks)

@@ -19,7 +19,7 @@ from weightline.ml.data.cleaning.cleaner import Cleaner, Piece
 from weightline.ml.data.cleaning.tally import Tally
 from weightline.ml.data.cleaning.workers import Batch, clean_all
 from weightline.ml.data.node_group import NodeGroup
-from weightline.ml.data.readers.formats import Row, is_text
+from weightline.ml.data.readers.formats import DOCUMENTS, Row, format_of
 from weightline.ml.data.split import Part
 from weightline.store.manifest import StoredFile
 from weightline.store.packs import in_groups
@@ -179,7 +179,7 @@ class ShardMaker:
 
 
 def _is_sliced(file: StoredFile) -> bool:
-    return file.size >= LARGE_BYTES and not is_text(file)
+    return file.size >= LARGE_BYTES and format_of(file.path) not in DOCUMENTS
 
 
 def _in_pairs(files: list[StoredFile]) -> Iterator[tuple[StoredFile, StoredFile]]:
