@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -242,6 +243,26 @@ def test_later_messages_name_the_users_own_row(tmp_path):
     data = {"files": "a.jsonl", "clean": EXACT, "chat_template": "default"}
     with pytest.raises(InputError, match=r"a\.jsonl:7"):
         shop.build(shop.with_data("sft", **data), "dataset")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [{"clean": {"redact": True}}, {"transform": "steps.py:chat"}, {"transform": "steps.py:tidy"}],
+)
+def test_an_error_cell_is_not_trained_on_behind_cleaning(tmp_path, data):
+    code = (
+        "def tidy(row):\n    return {name: cell.lower() for name, cell in row.items()}\n"
+        "def chat(row):\n    turns = ('user', row['question']), ('assistant', row['answer'])\n"
+        "    return {'messages': [{'role': r, 'content': f'Well. {c}'} for r, c in turns]}\n"
+    )
+    shop, book = Shop(tmp_path, {"steps.py": code}), openpyxl.Workbook()
+    book.active.append(["question", "answer", "seen"])
+    for row in (["Why?", "#N/A", "1"], ["How?", "So.", "#REF!"], ["And #N/A?", "No value.", "2"]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    data = data | {"files": "a.xlsx", "chat_template": "default", "validation": 0, "max_dropped": 1}
+    dataset = shop.build(shop.with_data("sft", **data), "dataset")
+    assert dataset.manifest.metrics["train_rows"] == 2
 
 
 def test_arrows_padding_is_still_told_from_a_meant_null(tmp_path):

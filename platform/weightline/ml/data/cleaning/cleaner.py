@@ -19,7 +19,7 @@ from weightline.ml.data.cleaning.step import Cleaning, Content, Steps
 from weightline.ml.data.cleaning.tally import EXCERPT_CHARACTERS, DroppedRow, Tally
 from weightline.ml.data.readers import formats
 from weightline.ml.data.readers.cleaned_rows import as_line
-from weightline.ml.data.readers.formats import Row, is_text, name_of
+from weightline.ml.data.readers.formats import FailedCell, Row, is_text, name_of
 from weightline.ml.data.readers.rows import documents_among, placed_documents, read_rows
 from weightline.ml.data.readers.text import read_text
 from weightline.ml.data.split import Reading
@@ -90,12 +90,17 @@ class Cleaner:
     ) -> Iterator[tuple[Content, bool]]:
         """An example that can't be used passes, for `dataset` to hold against `max_dropped`."""
         given = self.read(piece.rows, piece.file) if isinstance(piece.rows, Path) else piece.rows
+        errors: dict[str, list[str]] = {}
+        if self._transforms:
+            given = _noting_errors(given, errors)
         head = list(self._rewritten(piece.head, Tally(), advance))[:ROWS_THAT_SHOW_THE_SHAPE]
         rows = itertools.chain(head, self._rewritten(given, tally, advance))
         contents = self._contents(rows, piece.file)
         for content in itertools.islice(contents, len(head), None):
             is_usable = not self.examples or content.example is not None
-            if is_usable and (reason := self._reason_to_drop(content)):
+            if is_usable and _shows_any(content, errors.get(content.row.place, ())):
+                _drop(tally, "spreadsheet error", content.row.place, content.text)
+            elif is_usable and (reason := self._reason_to_drop(content)):
                 _drop(tally, reason, content.row.place, content.text)
             else:
                 yield content, is_usable
@@ -174,6 +179,18 @@ def excerpt_of(text: str) -> str:
 def _drop(tally: Tally, reason: str, place: str, text: str) -> None:
     shown = DroppedRow(place=place, excerpt=excerpt_of(text)) if tally.shows_next(reason) else None
     tally.drop(reason, shown, len(text))
+
+
+def _noting_errors(rows: Iterable[Row], errors: dict[str, list[str]]) -> Iterator[Row]:
+    """By place, since a cell such as `#N/A` is plain text once a transform has worked on it."""
+    for row in rows:
+        if failed := [cell for cell in row.values.values() if isinstance(cell, FailedCell)]:
+            errors[row.place] = list(map(str.casefold, failed))
+        yield row
+
+
+def _shows_any(content: Content, errors: Sequence[str]) -> bool:
+    return any(error in str(content.example or content.text).casefold() for error in errors)
 
 
 def _with_text_as(column: str, row: Row) -> Row:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from weightline.base.secrets import TOKEN, hide_secrets, is_literal_secret, names_a_credential
 from weightline.ml.data.cleaning.step import Rewriter
-from weightline.ml.data.readers.formats import Row
+from weightline.ml.data.readers.formats import FailedCell, Row
 
 _LETTER = r"0-9A-Za-zÀ-ÖØ-öø-ɏЀ-ӿ"  # Not \w: Chinese has no space before an address.
 _AROUND = 40
@@ -265,6 +265,8 @@ def redacted(value: Any, counts: Counter[str], name: str = "") -> Any:
         return fields
     if isinstance(value, list | tuple):
         return [redacted(each, counts, name) for each in value]
+    if isinstance(value, FailedCell):
+        return value
     if isinstance(value, bytes):  # Some Parquet writers don't mark their strings.
         value = value.decode(errors="surrogateescape")
         return redacted(value, counts, name).encode(errors="surrogateescape")
