@@ -34,6 +34,8 @@ class CleanParams(Params):
     """Set if the corpus holds examples, not documents."""
     steps: cleaning_steps.StepParams
     reader_version: int | None = None
+    unchecked_tasks: list[str] | None = None
+    """Keyed, so that a result without the warning about them is not reused."""
 
 
 class CleanStage(Stage[CleanParams]):
@@ -85,6 +87,7 @@ class CleanStage(Stage[CleanParams]):
             rows=row_format.purpose(recipe) if row_format else None,
             steps=steps.params,
             reader_version=corpus_reader_version(recipe.data, inputs["corpus"]),
+            unchecked_tasks=cleaning_steps.unchecked_tasks(recipe) or None,
         )
         return Request(params, steps.attachments, steps.options, steps.obstacle)
 
@@ -129,7 +132,12 @@ class CleanStage(Stage[CleanParams]):
             work.out.details[KEEPS_VALIDATION_FILES] = True
         own = work.inputs["corpus"].manifest.size // work.rank_info.world_size
         processes = work.options.get("cores") or min(_cores_for(own), os.cpu_count() or 1)
-        return build_cleaned_corpus(cleaners, settings, work, processes)
+        warnings = [
+            f"decontaminate can't read the items of the lm_eval task {name}, so rows that hold "
+            "them stay. To drop those, add its items as a task with files."
+            for name in params.unchecked_tasks or ()
+        ]
+        return build_cleaned_corpus(cleaners, settings, work, processes, warnings)
 
 
 def _cores_for(size: int) -> int:

@@ -153,6 +153,12 @@ def _tasks(recipe: Recipe) -> dict[str, LocalTask]:
     return {name: task for name, task in tasks.items() if task.params.type != "lm_eval"}
 
 
+def unchecked_tasks(recipe: Recipe) -> list[str]:
+    """Those that `decontaminate` is asked to look for, and can't."""
+    asked = tasks_of(recipe) if any(_asked(recipe, "decontaminate")) else {}
+    return sorted(asked.keys() - _tasks(recipe).keys())
+
+
 def _for_reading(task: TaskParams) -> TaskParams:
     # This scorer's questions end before a call, and not before the last answer.
     score = task.score if task.score == "tool_call" else None

@@ -30,9 +30,13 @@ HELD_OUT = "validation/"
 
 
 def build_cleaned_corpus(
-    cleaners: Mapping[str, Cleaner], settings: Mapping[str, str], work: BuildContext, processes: int
+    cleaners: Mapping[str, Cleaner],
+    settings: Mapping[str, str],
+    work: BuildContext,
+    processes: int,
+    warnings: Sequence[str],
 ) -> Metrics:
-    """Both are by folder of the corpus, with `HELD_OUT` first. Every node runs this."""
+    """The first two are by folder of the corpus, with `HELD_OUT` first. Every node runs this."""
     with NodeGroup(work) as nodes, tempfile.TemporaryDirectory(dir=work.scratch) as folder:
         maker = ShardMaker(cleaners, work, nodes, processes)
         groups = [group for source in cleaners for group in maker.groups(source, settings[source])]
@@ -42,7 +46,7 @@ def build_cleaned_corpus(
             tallies[group.source].add(tally)
         survivors = _Survivors(shards, cleaners, work, Path(folder))
         survivors.count(tallies)
-        warnings = [
+        warnings = [*warnings] + [
             warning
             for source, tally in tallies.items()
             for warning in _checked(source, tally, cleaners[source], work.inputs["corpus"])
