@@ -78,6 +78,11 @@ def print_learners(project: Project, path: str, as_json: bool) -> None:
     if not (learnt.learners or learnt.unfinished):
         held_out = " It was held out, for validation." * learnt.is_held_out
         say(f"No model of this project learnt from {printable(source.name)}.{held_out}")
+    if learnt.is_dropped:
+        say(
+            "Cleaning dropped all of its rows from a corpus, whose models are not listed for it. "
+            "If the rows were duplicates, those models have learnt them from another file."
+        )
     if others:
         say(
             f"The store has {count_of(len(others), 'more export')} that learnt from it, in no "

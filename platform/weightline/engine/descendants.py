@@ -15,6 +15,7 @@ from weightline.engine.model_history import all_models
 from weightline.engine.model_summary import Model
 from weightline.engine.project import Project
 from weightline.job.task import last_attempt
+from weightline.ml.data.cleaning.tally import Tally
 from weightline.ml.data.sources.local import archive_around, is_archive, shown_path
 from weightline.ml.data.sources.remote import without_secrets
 from weightline.stages import training_stage
@@ -182,6 +183,8 @@ class Learnt:
     """Trainings that are no model yet, and whose checkpoints have learnt from it."""
     is_held_out: bool
     """Whether any corpus has it as a validation file."""
+    is_dropped: bool
+    """Whether any cleaning has dropped all of its rows."""
 
 
 def learnt_from(project: Project, path: str) -> Learnt:
@@ -195,13 +198,17 @@ def learnt_from(project: Project, path: str) -> Learnt:
     holding = [(each, file) for each in manifests for file in source.files_in(each)]
     trained = [(each, file) for each, file in holding if not file.path.startswith("validation/")]
     roots = [each for each, _ in trained]
+    emptied = _cleaned_of(trained, manifests)
+    keeping = [each for each in manifests if each.key not in emptied]
     ways: dict[Through, dict[str, Manifest]] = {
-        "data": made_from(manifests, roots, _within_a_model),
-        "parent": made_from(manifests, roots, _through_weights),
-        "tokenizer": made_from(manifests, roots, _teaches),
+        "data": made_from(keeping, roots, _within_a_model),
+        "parent": made_from(keeping, roots, _through_weights),
+        "tokenizer": made_from(keeping, roots, _teaches),
     }
-    present = (each for each, file in trained if file.sha256 and file.sha256 == source.present)
-    of_present = made_from(manifests, present, _teaches)
+    present = [(m, file) for m, file in trained if file.sha256 and file.sha256 == source.present]
+    without_present = _cleaned_of(present, manifests)
+    with_present = (each for each in manifests if each.key not in without_present)
+    of_present = made_from(with_present, (each for each, _ in present), _teaches)
     models = [each.model for each in all_models(project.store)]
 
     def learners() -> Iterator[Learner]:
@@ -215,7 +222,25 @@ def learnt_from(project: Project, path: str) -> Learnt:
     own = {key for model in models for key in model.keys.values()}
     others = [m for m in ways["tokenizer"].values() if m.role == "hf_export" and m.key not in own]
     unfinished = list(_unfinished(project.store, ways["tokenizer"]))
-    return Learnt(source, list(learners()), others, unfinished, len(trained) < len(holding))
+    is_held_out = len(trained) < len(holding)
+    return Learnt(source, list(learners()), others, unfinished, is_held_out, bool(emptied))
+
+
+def _cleaned_of(files: list[tuple[Manifest, StoredFile]], manifests: list[Manifest]) -> set[str]:
+    """The keys of the cleaned corpora that had some of these files, and kept no row of any.
+
+    It goes by their paths in the corpus, since a result is reused for a file of another name.
+    """
+    stems: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for corpus, file in files:
+        stem = file.path.partition(".")[0]
+        stems[corpus.digest] += (f"{stem}-", f"{stem}.")
+    return {
+        each.key
+        for each in manifests
+        if each.replaces and Tally.of(each) and (own := stems.get(each.replaces.digest))
+        if not any(file.path.startswith(own) for file in each.files)
+    }
 
 
 def _unfinished(store: Store, taught: dict[str, Manifest]) -> Iterator[Order]:
