@@ -9,6 +9,7 @@ from weightline.job.build_context import Artifact, BuildContext, Output, RankInf
 from weightline.job.events import Reporter
 from weightline.job.node import Recovery
 from weightline.job.task import Result, Task
+from weightline.ml.data.readers.documents import libraries_that_read
 from weightline.recipe.recipe import ProjectView
 from weightline.stages import stage_named
 from weightline.store.cache import FileCache
@@ -58,6 +59,8 @@ def execute(
         return None
 
     used = {name: version(name) for name in _LIBRARIES if name in sys.modules}
+    paths = (path for each in inputs.values() for path in each.files)
+    used |= {name: version(name) for name in libraries_that_read(paths)}
     versions = {"weightline": __version__, "python": sys.version.split()[0], **used}
     return Result(
         folder=prefix, files=files, metrics=metrics, details=out.details, versions=versions

@@ -25,7 +25,7 @@ REASONS = {
     "reads_chat_template_json": "an earlier weightline overlooked its chat_template.json",
     "chat_defaults_in_template": "its template gets the system prompt or settings of its training",
     "reader_version": "an earlier weightline may have misread its files",
-    "document_version": "its documents are read as text, or by a newer library",
+    "document_version": "its documents are read as text, or in a newer way",
     "trains_every_turn": "an earlier weightline may have trained the wrong tokens of its rows",
     "checks_for_held_out_copies": "it is checked for copies of the held-out text",
     "scores_only_unseen_text": "an earlier weightline may have scored text that was trained on",

@@ -1,19 +1,22 @@
 """The text of a PDF, a Word document, a web page or RTF."""
 
-import functools
-import importlib.metadata
 import io
 import re
 import subprocess
 import sys
+from collections.abc import Iterable
 
 from weightline.base.errors import InputError
 from weightline.ml.data.readers import formats, office_files, pdf_process
 from weightline.ml.data.readers.formats import DAMAGED, LOCKED, NO_TEXT, Unreadable
 from weightline.ml.data.readers.html_text import html_text
 
-LIBRARIES = {"lxml": "6.2.1", "mammoth": "1.13.1", "pypdfium2": "5.16.1", "striprtf": "0.0.35"}
-"""Other versions may give other text under the same key. With them, raise DOCUMENT_VERSION."""
+_LIBRARIES = {
+    "pdf": ("pypdfium2",),
+    "docx": ("mammoth", "lxml"),
+    "html": ("lxml",),
+    "rtf": ("striprtf",),
+}
 
 _MOST_WORD_XML_BYTES = 50_000_000
 _NOT_SHOWN = re.compile("[\0-\x08\x0e-\x1f\xad\ufeff\ufffe\uffff]")
@@ -35,18 +38,13 @@ def document_text(kind: str, content: bytes, name: str, only_start: bool = False
     return f"{text}\n"
 
 
-@functools.cache
-def _require(library: str) -> None:
-    wanted, installed = LIBRARIES[library], importlib.metadata.version(library)
-    if installed != wanted:
-        raise InputError(
-            f"{library} {installed} is installed, which may give documents another text than the "
-            f"one that their keys stand for. Run: pip install {library}=={wanted}"
-        )
+def libraries_that_read(names: Iterable[str]) -> list[str]:
+    """For a manifest, since another version of one may extract another text."""
+    kinds = set(map(formats.format_of, names))
+    return sorted({library for kind in kinds for library in _LIBRARIES.get(kind, ())})
 
 
 def _pdf(content: bytes, name: str, enough: int) -> str:
-    _require("pypdfium2")
     command = [sys.executable, "-P", pdf_process.__file__, str(enough)]
     done = subprocess.run(command, input=content, capture_output=True)
     if fault := {pdf_process.LOCKED: LOCKED, pdf_process.DAMAGED: DAMAGED}.get(done.returncode):
@@ -62,7 +60,6 @@ def _pdf(content: bytes, name: str, enough: int) -> str:
 
 
 def _docx(content: bytes, name: str) -> str:
-    _require("mammoth")
     import mammoth
 
     with office_files.opened(content, name, _MOST_WORD_XML_BYTES):
@@ -72,17 +69,14 @@ def _docx(content: bytes, name: str) -> str:
             include_embedded_style_map=False,
             external_file_access=False,
         ).value
-    _require("lxml")
     return html_text(_LINK_BACK_FROM_A_NOTE.sub("", markup), keeps_spaces=True)
 
 
 def _html(content: bytes, name: str) -> str:
-    _require("lxml")
     return html_text(content.decode())
 
 
 def _rtf(content: bytes, name: str) -> str:
-    _require("striprtf")
     from striprtf.striprtf import remove_pict_groups, rtf_to_text
 
     if not re.match(rb"(\xef\xbb\xbf)?\s*\{\\rtf", content):

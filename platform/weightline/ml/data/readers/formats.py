@@ -21,7 +21,7 @@ SPREADSHEETS = ("xlsx", "ods")
 MARKUP = ("html", "rtf")
 DOCUMENTS = ("pdf", "docx", *MARKUP)
 DOCUMENT_VERSION = 3
-"""Raise it when a document or a workbook would give another text."""
+"""Raise it when a change of ours would give a document or a workbook another text."""
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 64

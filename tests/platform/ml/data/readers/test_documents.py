@@ -2,9 +2,7 @@
 
 import gzip
 import sys
-import tomllib
 import zlib
-from pathlib import Path
 
 import pytest
 
@@ -103,25 +101,7 @@ def test_a_pdf_whose_page_unpacks_hugely_is_refused(text):
         text("a.pdf", pdf(first + more * 2000))
 
 
-def test_the_libraries_that_decide_the_text_are_pinned_and_keyed(text, monkeypatch):
-    project = tomllib.loads((Path(__file__).parents[5] / "pyproject.toml").read_text())
-    pinned = dict(
-        each.split("==")
-        for each in project["project"]["dependencies"]
-        if "==" in each and ";" not in each
-    )
-    assert pinned == documents.LIBRARIES
-    # Change these together.
-    assert (formats.DOCUMENT_VERSION, *pinned.values()) == (
-        3,
-        "6.2.1",
-        "1.13.1",
-        "5.16.1",
-        "0.0.35",
-    )
+def test_documents_have_a_reader_version_and_name_their_libraries():
     assert formats.reader_version(["a.csv", "a.pdf"]) == formats.DOCUMENT_VERSION
-
-    monkeypatch.setitem(documents.LIBRARIES, "lxml", "1.0")
-    documents._require.cache_clear()
-    with pytest.raises(InputError, match=r"pip install lxml==1\.0"):
-        text("a.html", "<p>Text")
+    names = ["a.csv", "a.PDF", "b.docx"]
+    assert documents.libraries_that_read(names) == ["lxml", "mammoth", "pypdfium2"]
