@@ -17,6 +17,7 @@ from support.stages import TINY_LLAMA, Workshop
 from support.tokenizers import save_tokenizer
 from weightline.base.errors import InputError
 from weightline.engine.compare import Model
+from weightline.engine.descendants import _cleaned_of
 from weightline.engine.graph import stages_of
 from weightline.job.build_context import Output, RankInfo
 from weightline.job.events import Reporter
@@ -262,7 +263,7 @@ def test_an_error_cell_is_not_trained_on_behind_cleaning(tmp_path, data):
     book.save(tmp_path / "a.xlsx")
     data = data | {"files": "a.xlsx", "chat_template": "default", "validation": 0, "max_dropped": 1}
     dataset = shop.build(shop.with_data("sft", **data), "dataset")
-    assert dataset.manifest.metrics["train_rows"] == 2
+    assert dataset.manifest.metrics["train_examples"] == 2
 
 
 def test_arrows_padding_is_still_told_from_a_meant_null(tmp_path):
@@ -417,3 +418,12 @@ def test_two_real_nodes_survive_a_kill_and_forget_leaves_nothing_of_a_file(tmp_p
     assert traces()
     lab.cli("forget", "--file", "a.jsonl", "--yes")
     assert traces() == []
+
+
+def test_lineage_passes_over_a_cleaning_that_left_no_row_of_a_file(tmp_path):
+    files = {"data/a.txt": page(1), "data/b.txt": edited(page(1)), "data/c.jsonl": lines(["x"])}
+    shop = Shop(tmp_path, files | {"data/d.jsonl": lines([page(2), "x"])})
+    cleaned = shop.clean(files="data", clean=NEAR | {"min_characters": 9}).manifest
+    corpus = shop.store.require(cleaned.replaces)
+    emptied = [f.source for f in corpus.files if _cleaned_of([(corpus, f)], [corpus, cleaned])]
+    assert emptied == ["data/b.txt", "data/c.jsonl"]

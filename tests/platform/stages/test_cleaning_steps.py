@@ -173,3 +173,12 @@ def test_the_evaluation_finds_no_passage_in_what_is_left(tmp_path):
         assert not Passages(Text.of([held_out])).read(
             Text.of(["0" * shift, *("0" + e for e in left)])
         )
+
+
+def test_a_harness_task_beside_others_is_named_as_unchecked(workshop):
+    workshop.write("rows.jsonl", jsonl([{"question": "Why?", "answer": "So."}]))
+    workshop.write("test.jsonl", jsonl([{"question": ASKED, "answer": "At noon."}]))
+    tasks = TASKS | {"piqa": {"type": "lm_eval"}}
+    recipe = recipe_with(workshop, {"clean": {"decontaminate": True}}, evaluate={"tasks": tasks})
+    (warning,) = workshop.build(recipe, "clean").manifest.details["warnings"]
+    assert "lm_eval task piqa" in warning
