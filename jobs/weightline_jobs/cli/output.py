@@ -90,6 +90,7 @@ def summary_of_metrics(metrics: Metrics) -> str:
         "final_reward": "to {:.3f}".format,
         "tokens_per_second": lambda value: f"{format_count(value)} tokens/s",
         "max_logit_error": "logits differ by up to {:.2g}".format,
+        "teacher_kl": "KL from the teacher {:.3f}".format,
         "validation_loss": "validation loss {:.3f}".format,
         "bits_per_byte": "{:.3f} bits per byte".format,
         **{

@@ -17,6 +17,7 @@ from weightline.job.observer import Observer
 from weightline.job.stage import BackEnd, PlanContext, StageRef
 from weightline.job.task import last_attempt
 from weightline.ml.evaluate.metrics import STDERR
+from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.lease import building
 from weightline.runtime.pruning import complete_checkpoints
@@ -236,7 +237,9 @@ class _Scorer:
 
 
 def _in_words(metrics: Metrics) -> str:
-    """The tasks' first."""
-    names = sorted((n for n in metrics if not n.endswith(STDERR)), key=lambda n: "." not in n)
+    """The tasks' first, and then those that an objective is judged by."""
+    own = {name for each in OBJECTIVES.values() for name in each.held_out_metrics}
+    names = [name for name in metrics if not name.endswith(STDERR)]
+    names.sort(key=lambda name: ("." not in name, name not in own))
     shown = (f"{name} {metrics[name]:.4g}" for name in names[:_SCORES_IN_A_NOTE])
     return ", ".join(shown) or "nothing"

@@ -13,7 +13,7 @@ from weightline.ml.data.tokenizer.given import copy_tokenizer
 from weightline.ml.models.architecture import check_model
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.dimensions import dimensions_of
-from weightline.ml.models.files import link_into, needed_files, pass_on
+from weightline.ml.models.files import TEMPLATE_FILE, link_into, needed_files, pass_on
 from weightline.ml.models.loading import WrongWeights
 from weightline.ml.models.pretrained import (
     ROLE,
@@ -122,7 +122,8 @@ def _keep_vocabulary(params: TeacherParams, work: BuildContext) -> None:
     }
     out = Output(work.scratch / "tokenizer")
     copy_tokenizer(source, work.options["subject"], replace(work, inputs=inputs, out=out))
-    link_into(work.out.folder, out.folder, ["tokenizer.json"])
+    template = [TEMPLATE_FILE] * (out.folder / TEMPLATE_FILE).exists()
+    link_into(work.out.folder, out.folder, ["tokenizer.json", *template])
 
 
 STAGE = Teacher()

@@ -13,10 +13,11 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
+from weightline.job.build_context import BuildContext
 from weightline.ml.data.chat.answered_rows import AnsweredRows
 from weightline.ml.data.chat.row_format import StoredRow
 from weightline.ml.evaluate.metrics import TEACHER_METRICS
-from weightline.ml.models.files import CHAT_FILE
+from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
 from weightline.ml.models.heads import WRITES_NO_TEXT, head_of
 from weightline.ml.models.loading import stop_ids_of
 from weightline.ml.models.teacher_fit import check_vocabulary, misfit
@@ -110,6 +111,7 @@ class Distill(Objective):
             train_sampling_strategy="sequential",
             max_length=None,
         )
+        _warn_of_another_template(setup.work)
         parts, teacher = setup.trl_parts(), setup.load_further(TEACHER)
         with any_vocabulary_size(teacher, parts["model"]):
             trainer = _trainer_class(setup)(
@@ -131,6 +133,18 @@ class Distill(Objective):
 
 def _samples(arguments: Mapping[str, Any]) -> bool:
     return bool(arguments.get("lmbda") or arguments.get("seq_kd"))
+
+
+def _warn_of_another_template(work: BuildContext) -> None:
+    both = work.inputs["dataset"], work.inputs[TEACHER]
+    if both[0].read_json(CHAT_FILE)["conversational"]:
+        files = (each.fetch(TEMPLATE_FILE) for each in both if TEMPLATE_FILE in each.files)
+        if len({file.read_bytes().strip() for file in files}) > 1:
+            work.report.warn(
+                "The teacher has another chat template, but reads the rows in the student's, so "
+                "it may predict worse than it can. To use the teacher's, name its file as "
+                "data.chat_template."
+            )
 
 
 def _collate(arguments: Any, rows: list[StoredRow]) -> dict[str, Any]:

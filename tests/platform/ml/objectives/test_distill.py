@@ -66,6 +66,19 @@ def log_probabilities(model, row):
     return logits[torch.tensor(row["trained"][1:])].log_softmax(-1)
 
 
+@pytest.mark.parametrize("mark", [":", ">"])
+def test_a_teacher_with_another_chat_template_is_warned_of(shop, mark):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    folder = shutil.copytree(shop.root / "teacher", shop.root / f"teacher-{ord(mark)}")
+    (folder / "chat_template.jinja").write_text(template.replace(":", mark))
+    sections, before = {"data": {"chat_template": template}}, len(shop.events)
+
+    train_here(shop, recipe_of(shop, sections, teacher=f"./{folder.name}", max_steps=1))
+
+    assert ("another chat template" in str(shop.events[before:])) == (mark == ">")
+
+
 def copy_with_tokens(shop, name, edit):
     file = shutil.copytree(shop.root / "teacher", shop.root / name) / "tokenizer.json"
     edit(tokenizer := json.loads(file.read_text()))
