@@ -97,6 +97,10 @@ def stage_step(
 ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
     engine: Engine = getattr(context.resources, RESOURCE_KEY)
     resolver, checks = engine.materializer.resolver, context.selected_asset_check_keys
+    selected = context.job_def.asset_layer.selected_asset_keys
+    engine.materializer.asked_for.update(
+        StageRef(*key.path) for key in selected if len(key.path) == 2
+    )
     if context.has_partition_key:
         resolver.overrides = replace(resolver.overrides, partition=context.partition_key)
     elif context.has_partition_key_range:

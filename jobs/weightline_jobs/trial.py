@@ -47,6 +47,7 @@ def run_trial(context: dg.OpExecutionContext) -> None:
         order = build_order(resolver.recipe, config["recipe"], config["until"])
     except WeightlineError as error:
         raise failure(str(error)) from None
+    engine.materializer.asked_for.update(order)
     metadata: dict[str, object] = {}
     for ref in order:
         try:

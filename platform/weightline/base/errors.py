@@ -75,9 +75,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from {', '.join(choices[:20])}{', …' if len(choices) > 20 else '.'}"
 
 
+def how_to_add_extra(extra: str) -> str:
+    return (
+        f"In weightline's source folder, run: pip install '.[{extra}]'. "
+        f"For an image, add {extra} to the build argument EXTRAS."
+    )
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(
-            f"{purpose} needs {module}, which is not installed. "
-            f"In weightline's source folder, run: pip install '.[{extra}]'"
+            f"{purpose} needs {module}, which is not installed. {how_to_add_extra(extra)}"
         )

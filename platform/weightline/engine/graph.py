@@ -45,6 +45,15 @@ def inputs_of(recipe: Recipe, stage: Stage[Any]) -> dict[str, StageRef]:
     }
 
 
+def stages_after(recipe: Recipe, ref: StageRef) -> list[StageRef]:
+    """Those of its recipe that are made from it, directly or not."""
+    found = [ref]
+    for stage in stages_of(recipe):
+        if any(each in found for each in inputs_of(recipe, stage).values()):
+            found.append(StageRef(ref.recipe, stage.name))
+    return found[1:]
+
+
 def code_versions(recipe_named: Callable[[str], Recipe]) -> Callable[[StageRef], str]:
     """An edit changes the version of the first stage that reads it, and of all that follow.
 

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,7 @@ from weightline.base.errors import Cancelled, Outdated, StoreUnavailable, raise_
 from weightline.engine.checkpoint_scoring import scoring_checkpoints
 from weightline.engine.estimate.training import early_warnings
 from weightline.engine.execute import execute
+from weightline.engine.graph import stages_after
 from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import cancellation_scopes
 from weightline.engine.plan import Decision, decide, decide_by_key, make_plan
@@ -21,6 +22,7 @@ from weightline.engine.trainings import Trainings
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.job.observer import Observer
+from weightline.job.requirements import Requirement
 from weightline.job.saved_weights import CHECKPOINT, publish_saved_weights
 from weightline.job.stage import StageRef
 from weightline.job.task import Outcome, Task, Timeline
@@ -56,6 +58,8 @@ class Materializer:
         self.trainings = Trainings(resolver)
         self.cancellations = CancellationWatch(resolver.store, {})
         self.dagster_run_id: str | None = None
+        self.asked_for: set[StageRef] = set()
+        """The run's stages, so that an early job can look for what the later ones need."""
         self._checked: set[StageRef] = set()
         self._warnings: list[str] = []
         self._said: set[str] = set()
@@ -68,6 +72,7 @@ class Materializer:
 
     def check(self, order: Sequence[StageRef]) -> list[Decision]:
         """Refuse now whatever would fail later. Returns the stages that are to be built."""
+        self.asked_for.update(order)
         plan = make_plan(self.resolver, order)
         to_build = [each for each in plan if each.status == "build"]
         for decision in to_build:
@@ -214,6 +219,8 @@ class Materializer:
         if decision.placement is None:
             return self._build_here(task, observer), True
 
+        requirements = [*task.requirements, *self._later_requirements(decision)]
+        task = task.model_copy(update={"requirements": requirements})
         sizer = Sizer(resolver)
         size = sizer.size(decision)  # Again, now that its inputs are built.
         raise_together(size.refusals)
@@ -234,6 +241,18 @@ class Materializer:
         if decision.stage.trains:
             self.trainings.instruct(supervisor, decision.resolved)
         return supervisor.run()
+
+    def _later_requirements(self, decision: Decision) -> Iterator[Requirement]:
+        """Those that its job can look for, so that no training is paid for before they fail."""
+        assert decision.placement
+        for ref in stages_after(decision.recipe, decision.ref):
+            later = Decision(self.resolver, ref, f"follows from {decision.ref.stage}")
+            needed = list(later.back_end.requirements(later.recipe))
+            if not (ref in self.asked_for and needed and later.placement):
+                continue
+            self.preflight(later)  # This machine needs them too, and the UI's runs have no `check`.
+            if later.placement.has_software_of(decision.placement):
+                yield from (each.model_copy(update={"later_stage": ref.stage}) for each in needed)
 
     def place_order(self, decision: Decision) -> None:
         """Record that the recipe asks for this key, so that commands can find its task."""

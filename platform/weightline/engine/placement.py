@@ -27,6 +27,10 @@ class Placement:
     def gpu(self) -> Gpu:
         return gpu_of(self.cluster.settings.gpu, self.cluster.settings.gpu_specs)
 
+    def has_software_of(self, other: "Placement") -> bool:
+        """Whether their jobs find the same libraries and programs, which variables may change."""
+        return self.cluster is other.cluster and self.compute.env == other.compute.env
+
     def assign(self, task: Task) -> Task:
         """The task, as it runs here."""
         here = {

@@ -131,6 +131,7 @@ class Decision:
         )
         if self.placement is None:
             return task
+        task = task.model_copy(update={"requirements": list(self.back_end.requirements(recipe))})
         task = self.back_end.fit(recipe, self.placement.assign(task))
         if self.stage.trains:
             return with_options_that_fit(task, resolver, recipe, self.placement)

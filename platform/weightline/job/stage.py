@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import Needs, Scale
+from weightline.job.requirements import Requirement
 from weightline.job.task import Layout, Outcome, Result, Server, Task
 from weightline.recipe.gpus import Gpu
 from weightline.recipe.recipe import Recipe
@@ -132,6 +133,10 @@ class BackEnd(ABC, Generic[P]):
 
     def preflight(self, recipe: Recipe) -> None:
         """Slow checks, made only if the stage is to be built, and before any job starts."""
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        """What its workers need beyond a plain install. Earlier jobs look for it too."""
+        return iter(())
 
     def server(self, recipe: Recipe) -> Server | None:
         """What its ranks need to have running beside them, on a node of its own."""

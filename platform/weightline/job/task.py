@@ -9,6 +9,7 @@ from pydantic import Field
 from weightline.base.errors import DamagedFile
 from weightline.base.hashing import fingerprint
 from weightline.job.events import Event, Kind, read_events
+from weightline.job.requirements import Requirement
 from weightline.store.manifest import (
     FORMAT,
     Input,
@@ -150,6 +151,8 @@ class Task(Record):
     derived: Derived = Derived()
     """They follow an estimate, which may move, and so are no part of `asked_for`."""
     server: Server | None = Field(None, exclude_if=_is_unset)
+    requirements: list[Requirement] = Field([], exclude_if=lambda value: not value)
+    """What each node of ranks must have, also for the run's later jobs on the same workers."""
     made: Provenance
     attempt: int = 0
     """Counts from 1 for each key."""

@@ -3,12 +3,13 @@
 It is no asset, and so is not among `STAGE_NAMES`. Only the scores are stored, and not the model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from weightline.job.build_context import BuildContext, Output
 from weightline.job.needs import Needs, Scale
+from weightline.job.requirements import Requirement
 from weightline.job.stage import Params, PlanContext, Request, Stage
 from weightline.job.task import Task
 from weightline.ml.evaluate.tasks import EvaluationParams
@@ -68,6 +69,10 @@ class CheckpointScoring(Stage[ScoringParams]):
         files = {"checkpoint": [file.model_dump() for file in checkpoint.files]}
         params = request.params.model_copy(update=own)
         return replace(request, params=params, options={**request.options, **files})
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        yield from EXPORT.requirements(recipe)
+        yield from EVALUATION.requirements(recipe)
 
     def needs(self, recipe: Recipe, scale: Scale) -> Needs:
         export, evaluation = EXPORT.needs(recipe, scale), EVALUATION.needs(recipe, scale)

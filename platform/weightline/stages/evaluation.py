@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from weightline.base.errors import InputError, raise_together, require_extra
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scale, cores_for
+from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
 from weightline.job.task import Task
 from weightline.ml.data.own_code import named_code
@@ -112,6 +113,11 @@ class Evaluation(Stage[EvaluationParams]):
 
     def preflight(self, recipe: Recipe) -> None:
         raise_together(content_problems(recipe, tasks_of(recipe)))
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        for name, task in recipe.evaluate.tasks.items():
+            if task.type == "lm_eval":
+                yield Requirement.extra("harness", f"the task {name}", "lm_eval")
 
     def request(
         self, recipe: Recipe, inputs: Mapping[str, Manifest], context: PlanContext

@@ -1,10 +1,11 @@
 """The `gguf` stage: the export as files for llama.cpp, each checked in it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, GB, TORCH_BYTES, Needs, Scale, cores_for_model
+from weightline.job.requirements import Requirement
 from weightline.job.stage import Params, PlanContext, Request, Stage, Wanted, roles
 from weightline.ml.export.gguf.llama_cpp import LlamaCpp
 from weightline.recipe.recipe import Recipe
@@ -52,6 +53,9 @@ class Gguf(Stage[GgufParams]):
         from weightline.ml.export.gguf.support import check_support
 
         check_support(recipe, tools)
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        return LlamaCpp.requirements("export.gguf")
 
     def request(
         self, recipe: Recipe, inputs: Mapping[str, Manifest], context: PlanContext

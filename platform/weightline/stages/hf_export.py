@@ -6,6 +6,7 @@ from typing import Any
 
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale, cores_for_model
+from weightline.job.requirements import Requirement
 from weightline.job.stage import (
     NamedFiles,
     Params,
@@ -18,6 +19,7 @@ from weightline.job.stage import (
 )
 from weightline.ml.export.chat_defaults import defaults_of, write_defaults
 from weightline.ml.export.source import Source, pin_processor, source_of, was_like_source
+from weightline.ml.models.loading import four_bit_requirements
 from weightline.recipe.recipe import Recipe
 from weightline.stages.corrections import key_of
 from weightline.stages.external.hf_export import CommandExport
@@ -72,6 +74,10 @@ class HfExport(Stage[ExportParams]):
 
     def named_files(self, recipe: Recipe) -> Iterator[NamedFiles]:
         return command_folder("export", recipe.converter.source)
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        """An adapter is merged into the rounded weights that it was trained on."""
+        return four_bit_requirements(recipe)
 
     def request(
         self, recipe: Recipe, inputs: Mapping[str, Manifest], context: PlanContext

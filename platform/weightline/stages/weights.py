@@ -5,12 +5,13 @@ from typing import Any
 
 from weightline.base.errors import InputError, require_extra
 from weightline.job.build_context import BuildContext
+from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
 from weightline.job.task import Layout, Outcome, Result, Server, Task, Timeline
 from weightline.ml.data.pretraining.layout import require_one_sample
 from weightline.ml.models.context_length import length_of_examples, training_length
 from weightline.ml.models.heads import SCORE
-from weightline.ml.models.loading import Loading
+from weightline.ml.models.loading import Loading, four_bit_requirements
 from weightline.ml.objectives import OBJECTIVES
 from weightline.ml.objectives.base import Objective
 from weightline.ml.rewards.spec import reward_variables
@@ -110,6 +111,12 @@ class Weights(Stage[TrainingParams]):
             require_extra("bitsandbytes", "qlora", "model.load_in_4bit")
         _objective_of(recipe).preflight(recipe)
         validate_arguments(Strategy(recipe).recipe)
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        yield from four_bit_requirements(recipe)
+        if recipe.train.trainer_arguments.get("use_liger_kernel"):
+            yield Requirement.extra("liger", "train.use_liger_kernel", "liger_kernel")
+        yield from _objective_of(recipe).requirements(recipe)
 
     def server(self, recipe: Recipe) -> Server | None:
         return _objective_of(recipe).server(recipe)

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from weightline.base.errors import InputError, StageFailed, require_extra
 from weightline.job.build_context import RankInfo
+from weightline.job.requirements import Requirement
 from weightline.job.stage import Params
 from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.kernels_internals import only_requested_kernels
@@ -21,6 +22,11 @@ _SAFETENSORS = (".safetensors", ".safetensors.index.json")
 
 class WrongWeights(StageFailed):
     """The tensors in a folder are not those of the model that its config describes."""
+
+
+def four_bit_requirements(recipe: Recipe) -> Iterator[Requirement]:
+    if recipe.model.load_in_4bit:
+        yield Requirement.extra("qlora", "model.load_in_4bit", "bitsandbytes")
 
 
 class Loading(Params):

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext
 from weightline.job.task import Layout, Server
 from weightline.ml.data.chat.row_format import Likelihood, RowFormat
@@ -64,6 +65,10 @@ class Objective(ObjectiveSpec, ABC):
     def check_layout(self, recipe: Recipe, layout: Layout) -> None:
         """Raises if these machines can't train it."""
         return
+
+    def requirements(self, recipe: Recipe) -> Iterable[Requirement]:
+        """What its workers need beyond a plain install."""
+        return ()
 
     def server(self, recipe: Recipe) -> Server | None:
         return None

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from weightline.base.errors import InputError
 from weightline.job.build_context import BuildContext
 from weightline.job.events import Reporter
+from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext
 from weightline.job.task import Layout, Server
 from weightline.ml.data.chat.columns import Cells, Header, Roles
@@ -42,6 +43,7 @@ from weightline.ml.rewards.spec import (
     reward_models,
     reward_problems,
     reward_request,
+    reward_requirements,
     reward_variables,
 )
 from weightline.ml.train import vllm
@@ -200,6 +202,10 @@ class Grpo(Objective):
 
     def check_layout(self, recipe: Recipe, layout: Layout) -> None:
         vllm.check_vllm_layout(recipe, layout)
+
+    def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
+        yield from reward_requirements(recipe)
+        yield from vllm.vllm_requirements(recipe)
 
     def server(self, recipe: Recipe) -> Server | None:
         return vllm.vllm_server(recipe)

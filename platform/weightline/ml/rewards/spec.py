@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from weightline.base.errors import InputError, require_extra
+from weightline.job.requirements import Requirement
 from weightline.job.stage import PlanContext
 from weightline.ml.data.own_code import OwnCode
 from weightline.ml.models.heads import head_of
@@ -54,19 +55,32 @@ def reward_problems(recipe: Recipe) -> Iterator[str]:
     for name, reward in recipe.train.rewards.items():
         subject = f"{recipe.place('train.rewards')}: the reward {name}"
         try:
-            if name in CHECK_MATH:
-                require_extra("math_verify", "math", subject)
+            if library := _library_of(name, recipe):
+                require_extra(*library, subject)
             elif name in RUN_CODE and sandbox is None:
                 yield (
                     f"{subject} runs generated code, which needs a sandbox. "
                     "Set train.sandbox, as in {kind: piston, endpoints: [URL]} or {kind: e2b}."
                 )
-            elif name in RUN_CODE and sandbox and sandbox.kind == "e2b":
-                require_extra("e2b", "e2b", subject)
             elif is_own(name):
                 OwnCode(recipe, name).columns(reward.model_extra or {}, TRAINER_ARGUMENTS)
         except InputError as error:
             yield str(error)
+
+
+def reward_requirements(recipe: Recipe) -> Iterator[Requirement]:
+    for name in recipe.train.rewards:
+        if library := _library_of(name, recipe):
+            module, extra = library
+            yield Requirement.extra(extra, f"the reward {name}", module)
+
+
+def _library_of(reward: str, recipe: Recipe) -> tuple[str, str] | None:
+    """The module that it needs, and the extra which has it."""
+    if reward in CHECK_MATH:
+        return "math_verify", "math"
+    sandbox = recipe.train.sandbox
+    return ("e2b", "e2b") if reward in RUN_CODE and sandbox and sandbox.kind == "e2b" else None
 
 
 def reward_request(

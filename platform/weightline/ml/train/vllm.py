@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from weightline.base.errors import InputError
 from weightline.base.processes import free_port
 from weightline.job.build_context import BuildContext
+from weightline.job.requirements import Requirement
 from weightline.job.task import Layout, Server
 from weightline.ml.models.architecture import has_experts, model_max_length
 from weightline.ml.models.context_length import DEFAULT_MAX_LENGTH
@@ -20,6 +21,7 @@ from weightline.recipe.recipe import Recipe
 _KEY = "compute.vllm"
 _CORRECTION = "vllm_importance_sampling_correction"
 _LENGTH = "vllm_max_model_length"
+_INSTALL = "Install vLLM there (for an image, add vllm to the build argument PIP_PACKAGES)"
 _QUIET = {"VLLM_NO_USAGE_STATS": "1"}
 # TRL itself applies these keys only to a colocated vLLM.
 _SERVER_FLAGS = {
@@ -143,6 +145,12 @@ def _completion_length(arguments: Mapping[str, Any]) -> int:
     return override or arguments.get("max_completion_length") or DEFAULT_COMPLETION_LENGTH
 
 
+def vllm_requirements(recipe: Recipe) -> Iterator[Requirement]:
+    """Also with a server elsewhere: TRL sends it the weights through vLLM's own code."""
+    if recipe.compute.vllm:
+        yield Requirement(asked_by=_KEY, modules=["vllm"], fix=f"{_INSTALL}.")
+
+
 def vllm_server(recipe: Recipe, prompt: int | None = None) -> Server | None:
     """`vllm serve`, with the settings that TRL's client needs.
 
@@ -181,7 +189,7 @@ def vllm_server(recipe: Recipe, prompt: int | None = None) -> Server | None:
         # Weights are pushed through routes that only its development mode has.
         env={"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "{host}", **_QUIET},
         inputs=["init_checkpoint", "tokenizer"],
-        if_missing=f"Install vLLM there, or set {_KEY}.python or {_KEY}.image.",
+        if_missing=f"{_INSTALL}, or set {_KEY}.python or {_KEY}.image.",
     )
 
 

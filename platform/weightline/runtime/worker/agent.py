@@ -15,6 +15,7 @@ from weightline import __version__
 from weightline.base.errors import StageFailed
 from weightline.base.processes import free_port
 from weightline.job.node import Node
+from weightline.job.requirements import require_on_worker
 from weightline.job.task import Cause, Server, Task
 from weightline.runtime.worker.faults import KILLED_FOR_MEMORY, describe_fault
 from weightline.runtime.worker.launcher import RankProgram, Ranks
@@ -78,6 +79,8 @@ class Agent:
 
     def _work(self, events: EventUploader) -> int:
         program = self._program_for(self._node.task)
+        if not self._node.serves:  # A server may have an image or a Python of its own.
+            require_on_worker(self._node.task.requirements)
         for folder in (self._node.spool, self._node.outbox):
             folder.mkdir(parents=True, exist_ok=True)
         if self._node.task.clear_cache:

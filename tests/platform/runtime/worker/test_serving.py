@@ -137,7 +137,7 @@ def test_a_python_without_vllm_fails_at_once_with_the_fix(served, local, script)
         served.workshop.write("python", script).chmod(0o755)
     run = served.start(local, {"python": str(served.root / "python")}, retries=2)
 
-    with pytest.raises(StageFailed, match=r"Install vLLM there, or set compute.vllm.python"):
+    with pytest.raises(StageFailed, match=r"PIP_PACKAGES\), or set compute.vllm.python"):
         run.result(180)
     assert len(served.outcomes()) == 1
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from weightline.base.errors import InputError, StageFailed, require_extra
+from weightline.job.requirements import Requirement, find_programs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,7 +24,8 @@ CONVERTER = "convert_hf_to_gguf.py"
 CONTEXT = 512
 """The most tokens that a check gives a model."""
 
-_PROGRAMS = ("llama-quantize", "llama-tokenize", "llama-results", "llama-server")
+_PROGRAMS = (CONVERTER, "llama-quantize", "llama-tokenize", "llama-results", "llama-server")
+_MODULES = ("gguf", "sentencepiece", "httpx")
 _INSTALL = (
     "Install it with `micromamba create -p DIR -c conda-forge 'llama.cpp=8646=cpu*'`, or build "
     f"its source in DIR/build. Then set {FOLDER_VARIABLE}=DIR."
@@ -48,20 +49,27 @@ class LlamaCpp:
     @classmethod
     def find(cls, subject: str) -> Self:
         """`subject` starts a message, by saying what needs it."""
-        folders = os.get_exec_path()
-        if given := os.environ.get(FOLDER_VARIABLE):
-            root = Path(given).expanduser().absolute()
-            folders = [str(root / part) for part in ("", "bin", "build/bin")]
-        path = os.pathsep.join(folders)
-        found = {name: shutil.which(name, os.F_OK, path) for name in (CONVERTER, *_PROGRAMS)}
-        if missing := [name for name, each in found.items() if not each]:
+        found = find_programs(_PROGRAMS, FOLDER_VARIABLE)
+        if missing := [name for name in _PROGRAMS if name not in found]:
+            given = os.environ.get(FOLDER_VARIABLE)
             place = f"{given}, which {FOLDER_VARIABLE} names," if given else "PATH"
             raise InputError(
                 f"{subject} needs llama.cpp, but {place} has no {', '.join(missing)}. {_INSTALL}"
             )
-        for module in ("gguf", "sentencepiece", "httpx"):
+        for module in _MODULES:
             require_extra(module, "gguf", subject)
-        return cls({name: str(each) for name, each in found.items()})
+        return cls(found)
+
+    @staticmethod
+    def requirements(asked_by: str) -> Iterator[Requirement]:
+        in_an_image = "For an image, install it with the build argument SETUP."
+        yield Requirement(
+            asked_by=asked_by,
+            programs=list(_PROGRAMS),
+            folder_variable=FOLDER_VARIABLE,
+            fix=f"They are part of llama.cpp. {_INSTALL} {in_an_image}",
+        )
+        yield Requirement.extra("gguf", asked_by, *_MODULES)
 
     def version(self) -> str:
         said = self._run("llama-results", "--version").stderr
