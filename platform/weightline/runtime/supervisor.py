@@ -35,11 +35,11 @@ from weightline.job.task import (
     task_prefix,
 )
 from weightline.recipe.compute import Compute
-from weightline.runtime.clusters.base import Cluster, Launch
+from weightline.runtime.clusters.base import Cluster, Launch, QueueClosed
 from weightline.runtime.diagnosis import lost_its_modules
 from weightline.runtime.lease import Lease
 from weightline.runtime.spending import CostLimit
-from weightline.runtime.watch import Follower, LeaseLost, Watch, once_it_answers
+from weightline.runtime.watch import Follower, LeaseLost, QueueWait, Watch, once_it_answers
 from weightline.store.manifest import Manifest, Metrics, attachment_digest, content_digest, now
 from weightline.store.store import Store
 
@@ -59,6 +59,7 @@ _TO_RAISE: dict[Shortage | None, Literal["memory", "disk"]] = {
     "disk": "disk",
 }
 _FAULTS_BEFORE_AVOIDING = 2
+_LONGEST_PAUSE_FOR_A_QUEUE = 60.0
 
 
 class Policy(Protocol):
@@ -133,7 +134,7 @@ class Supervisor:
         self.task = self.task.as_asked_for()
         watch = None
         if earlier := last_attempt(self.store, self.task.key):
-            watch = self._attach(earlier)
+            watch = self._attach(earlier, lease)
             self._amend(generation=earlier.task.generation + self.fresh)
             if not self.fresh:
                 if not watch and self._is_whole(earlier):
@@ -144,9 +145,11 @@ class Supervisor:
         retries = _Retries(
             self.compute.retries, self._with_less_memory, watch.attempt.number if watch else None
         )
+        wait = None
         while True:
-            watch = watch or self._start(retries)
-            attempt, outcome, watch = watch.attempt, self._see_through(watch, lease), None
+            watch = watch or self._start(retries, wait, lease)
+            attempt, outcome = watch.attempt, self._see_through(watch, lease)
+            wait, watch = watch.wait if watch.started_in_part else None, None
             if outcome.cause == "finished":
                 attempt.record(outcome)
                 return self._publish(attempt)
@@ -196,7 +199,7 @@ class Supervisor:
     def _affordable_seconds(self, task: Task) -> float | None:
         return self.cost_limit.affordable_seconds(self.store, task) if self.cost_limit else None
 
-    def _attach(self, attempt: Attempt) -> Watch | None:
+    def _attach(self, attempt: Attempt, lease: Lease) -> Watch | None:
         """Go on with an earlier run's job if it is alive. If not, close its record."""
         if attempt.outcome():
             return None
@@ -206,7 +209,7 @@ class Supervisor:
         elif not watch.is_over() and not attempt.stop():
             # Its supervisor died while submitting, perhaps midway.
             if attempt.job() is None and watch.is_reachable:
-                self._submit(attempt, avoid_hosts=[])
+                self._submit(watch, lease, avoid_hosts=[])
             self.observer.note(f"Attached to {attempt.task.name}, which is still running.")
             return watch
         attempt.record(outcome := self._conclude(watch))
@@ -223,7 +226,7 @@ class Supervisor:
         if earlier.task.asked_for == self.task.asked_for and earlier.task.derived.raises:
             self._amend(derived=earlier.task.derived.model_copy(update={"raises": 1}))
 
-    def _start(self, retries: "_Retries") -> Watch:
+    def _start(self, retries: "_Retries", wait: QueueWait | None, lease: Lease) -> Watch:
         self._end_if_cancelled()
         self.policy.check_resume(self.task, self.store)
         if self.cost_limit:
@@ -236,16 +239,16 @@ class Supervisor:
         if (earlier and not earlier.outcome()) or not attempt.record(task):
             raise LeaseLost
         self._amend(clear_cache=False)
-        watch = self._watch(attempt)
-        self._submit(attempt, retries.hosts_to_avoid)
+        watch = self._watch(attempt, wait)
+        self._submit(watch, lease, retries.hosts_to_avoid)
         return watch
 
-    def _submit(self, attempt: Attempt, avoid_hosts: list[str]) -> None:
-        task = attempt.task
+    def _submit(self, watch: Watch, lease: Lease, avoid_hosts: list[str]) -> None:
+        attempt, task = watch.attempt, watch.attempt.task
         cluster = self.cluster_named(str(task.made.cluster))
         launch = launch_of(task, self.store, cluster, self.compute, avoid_hosts)
         try:
-            job_id = once_it_answers(lambda: cluster.submit(launch), self.observer)
+            job_id = self._once_the_queue_opens(lambda: cluster.submit(launch), watch, lease)
         except ClusterUnavailable:
             raise  # The job may exist, so the record stays open for the next run.
         except WeightlineError as error:
@@ -254,11 +257,36 @@ class Supervisor:
                 cluster.cancel(task.name, 0)
             attempt.record(Outcome(cause="failed", message=str(error), final=True))
             raise
-        attempt.record(Job(id=job_id))
+        if job_id is not None:
+            attempt.record(Job(id=job_id))
 
-    def _watch(self, attempt: Attempt) -> Watch:
+    def _once_the_queue_opens(
+        self, submit: Callable[[], str], watch: Watch, lease: Lease
+    ) -> str | None:
+        """The job's id, or None if it was cancelled first. The time counts as time in the queue."""
+        pause = 1.0
+        while True:
+            try:
+                return once_it_answers(submit, self.observer)
+            except QueueClosed as closed:
+                if watch.wait.is_too_long(self.compute):
+                    raise StageFailed(f"compute.queue_timeout is over, and {closed}") from None
+                if pause == 1:
+                    self.observer.note(f"Waiting: {closed}")
+            for _ in range(int(pause)):
+                time.sleep(1)
+                if lease.lost:
+                    raise LeaseLost
+                if self.is_cancelled():
+                    watch.attempt.record(Stop(cause="cancelled"))
+                if watch.attempt.stop():
+                    return None
+            pause = min(2 * pause, _LONGEST_PAUSE_FOR_A_QUEUE)
+
+    def _watch(self, attempt: Attempt, wait: QueueWait | None = None) -> Watch:
         self._ours = attempt
-        return Watch(attempt, self.cluster_named(str(attempt.task.made.cluster)), self.observer)
+        cluster = self.cluster_named(str(attempt.task.made.cluster))
+        return Watch(attempt, cluster, self.observer, wait)
 
     @contextlib.contextmanager
     def _stopping_if_interrupted(self) -> Iterator[None]:

@@ -32,10 +32,25 @@ T = TypeVar("T")
 # A job that its cluster can't see is taken to be alive for as long as its workers report.
 _SILENCE_SECONDS = 120.0
 _WAITING = ("queued", "suspended", "unknown")
+_NEARED_TIME_LIMIT = Status("ended", "it neared the cluster's time limit", "preempted")
+_ADVICE_ON_PARTIAL_STARTS = (
+    "Check that the quota has room for all nodes, and that every node can mount the volumes. "
+    "If the cluster is only busy, set compute.queue_timeout to keep trying for that long."
+)
 
 
 class LeaseLost(Exception):
     """Another process has taken the task over."""
+
+
+class QueueWait:
+    """One wait for a gang's machines. It spans the attempts that got only some of them."""
+
+    def __init__(self) -> None:
+        self._began, self.partial_starts = time.monotonic(), 0
+
+    def is_too_long(self, limits: Compute) -> bool:
+        return time.monotonic() - self._began > (limits.queue_timeout or math.inf)
 
 
 class Follower:
@@ -85,14 +100,19 @@ class Follower:
 class Watch:
     """Follows an attempt and its job, stops it at its limits, and says how it ended."""
 
-    def __init__(self, attempt: Attempt, cluster: Cluster, observer: Observer) -> None:
+    def __init__(
+        self, attempt: Attempt, cluster: Cluster, observer: Observer, wait: QueueWait | None = None
+    ) -> None:
         self.attempt, self._cluster, self._observer = attempt, cluster, observer
         self._follower = Follower(attempt, observer)
         self.is_reachable = cluster.reaches(attempt.task.submitted_from)
         self._status = Status("unknown")
         self._has_run = False
         self._too_large_since: float | None = None
-        self._began, self._jitter = time.monotonic(), random.uniform(1, 1.5)
+        self._jitter = random.uniform(1, 1.5)
+        self.wait = wait or QueueWait()
+        self.started_in_part = False
+        self._limits: Compute | None = None
 
     @property
     def held_seconds(self) -> float:
@@ -111,6 +131,7 @@ class Watch:
 
     def until_over(self, limits: Compute, lease: Lease, is_cancelled: Callable[[], bool]) -> None:
         name, job = self.attempt.task.name, self.attempt.job()
+        self._limits = limits
         if job and (hint := self._cluster.how_to_watch(name, job.id)):
             self._observer.note(hint)
         while not self.is_over():
@@ -118,7 +139,7 @@ class Watch:
                 raise LeaseLost
             if self.attempt.stop():
                 return
-            if verdict := self._waited_too_long(limits):
+            if verdict := self._waited_too_long(limits) or self._nears_time_limit():
                 self._status = verdict
                 return
             if cause := "cancelled" if is_cancelled() else self._limit_reached(limits):
@@ -140,6 +161,8 @@ class Watch:
         if self.is_reachable:
             self._settle()
             self._notice_time_limit()
+            if self._limits:
+                self._count_partial_start(self._limits)
             with contextlib.suppress(WeightlineError):
                 output = [] if finished else self._raw_output()
             end = functools.partial(self._cluster.cancel, name, attempt.task.grace_seconds)
@@ -175,12 +198,17 @@ class Watch:
     def _notice_time_limit(self) -> None:
         """Workers that heed the warning end in time, so the cluster itself reports no limit."""
         first = min(self._follower.progress.exits, key=lambda event: event.time, default=None)
+        if self._is_time_to_save and not self._status.reason and first and first.data["signalled"]:
+            self._status = _NEARED_TIME_LIMIT
+
+    def _nears_time_limit(self) -> Status | None:
+        is_ours_to_say = self._follower.progress.under_way and not self._cluster.warns_of_time_limit
+        return _NEARED_TIME_LIMIT if is_ours_to_say and self._is_time_to_save else None
+
+    @property
+    def _is_time_to_save(self) -> bool:
         left = self._status.seconds_left
-        warned = (
-            left is not None and left <= self.attempt.task.grace_seconds + EARLY_WARNING_SECONDS
-        )
-        if warned and not self._status.reason and first and first.data["signalled"]:
-            self._status = Status("ended", "it neared the cluster's time limit", "preempted")
+        return left is not None and left <= self.attempt.task.grace_seconds + EARLY_WARNING_SECONDS
 
     def _ask_cluster(self) -> None:
         before, status = self._status, self._cluster.status(self.attempt.task.name)
@@ -200,12 +228,25 @@ class Watch:
         reason, first_start = self._status.reason, self._follower.progress.first_time
         if self._has_found_no_room(limits):
             return replace(self._status, state="refused")
-        if limits.queue_timeout and time.monotonic() - self._began > limits.queue_timeout:
+        if self.wait.is_too_long(limits):
             return Status("refused", f"it was still queued after compute.queue_timeout. {reason}")
         # Two gangs that each hold part of a cluster would wait for each other for ever.
         if time.time() - first_start > limits.startup_timeout * self._jitter:
-            return Status("ended", f"only some of its nodes were placed: {reason}", "requeued")
+            words = f"only some of its nodes were placed: {reason.removesuffix('.')}"
+            return Status("ended", words, "requeued", shortage=self._status.shortage)
         return None
+
+    def _count_partial_start(self, limits: Compute) -> None:
+        """A quota, or a volume for one node, stops the same part of a gang every time."""
+        started, wanted = len(self._follower.progress.hosts), self.attempt.task.layout.all_nodes
+        if self._status.cause != "requeued" or self._has_run or not 0 < started < wanted:
+            return
+        self.started_in_part = True
+        self.wait.partial_starts += 1
+        if not limits.queue_timeout and (count := self.wait.partial_starts) > limits.retries:
+            times = f"{count} times in a row, " * (count > 1)
+            words = f"{times}{self._status.reason.removesuffix('.')}. {_ADVICE_ON_PARTIAL_STARTS}"
+            self._status = Status("refused", words, shortage=self._status.shortage)
 
     def _has_found_no_room(self, limits: Compute) -> bool:
         if self._status.shortage != "room" or self.attempt.task.derived.is_empty:

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import time
+import types
 
 import pytest
 
-from weightline.base.errors import ClusterUnavailable, InputError, StageFailed
+from weightline.base.errors import Cancelled, ClusterUnavailable, InputError, StageFailed
 from weightline.job.events import Event
 from weightline.job.observer import Observer
 from weightline.job.task import (
@@ -15,12 +17,14 @@ from weightline.job.task import (
     Layout,
     Resources,
     Result,
+    Stop,
     Task,
     attempts,
     task_prefix,
 )
 from weightline.recipe.compute import Compute
-from weightline.runtime.clusters.base import Cluster, ClusterSettings, Status
+from weightline.runtime import supervisor, watch
+from weightline.runtime.clusters.base import Cluster, ClusterSettings, QueueClosed, Status
 from weightline.runtime.lease import Lease, Term, is_leased
 from weightline.runtime.supervisor import Supervisor, numbered
 from weightline.runtime.watch import Follower
@@ -152,18 +156,99 @@ def test_a_preemption_is_free_only_while_checkpoints_are_stored(store, tmp_path)
     assert len(attempts(store, "k")) == 3
 
 
-def test_a_suspended_or_half_placed_gang_queues_again_for_free(store):
-    def is_suspended(attempt):
-        yield Status("running")
-        yield Status("queued", "suspended")
+GANG = TASK.model_copy(update={"layout": Layout(nodes=2)})
 
-    def is_half_placed(attempt):
-        send(attempt, 0, Event(kind="started", time=1, data={"host": "h"}))
-        yield from [Status("queued", "no free GPUs")] * 100
 
-    supervise(Scripted(store, is_suspended, is_half_placed, finishes), retries=0)
+def is_suspended(attempt):
+    yield Status("running")
+    yield Status("queued", "suspended")
 
-    assert [a.outcome().cause for a in attempts(store, "k")] == ["requeued", "requeued", "finished"]
+
+def is_half_placed(attempt):
+    send(attempt, 0, Event(kind="started", time=1, data={"host": "h"}))
+    yield from itertools.repeat(Status("queued", "exceeded quota."))
+
+
+def is_half_placed_and_taken_back(attempt):
+    """As by Kueue, when the other pods are not ready in time."""
+    exited = Event(kind="exited", data={"code": 1, "signalled": True})
+    send(attempt, 0, Event(kind="started", data={"host": "h"}), exited)
+    yield from itertools.repeat(Status("queued", "exceeded quota."))
+
+
+def test_a_gang_that_has_run_queues_again_for_free_and_its_partial_starts_are_forgotten(store):
+    scripts = [is_half_placed, is_suspended, is_suspended, is_half_placed, loses_its_node, finishes]
+
+    made = supervise(Scripted(store, *scripts), task=GANG, retries=1)
+
+    assert made.metrics["attempts"] == 6
+
+
+@pytest.mark.parametrize("script", [is_half_placed, is_half_placed_and_taken_back])
+def test_a_gang_that_only_ever_starts_in_part_is_given_up(store, script):
+    with pytest.raises(StageFailed, match=r"3 times in a row, .*: exceeded quota\. Check that"):
+        supervise(cluster := Scripted(store, *[script] * 4), task=GANG)
+
+    assert (len(cluster.launches), cluster.live) == (3, {})
+
+
+def test_the_queue_timeout_spans_partial_starts_and_replaces_their_count(store, monkeypatch):
+    clock = types.SimpleNamespace(
+        **vars(time) | {"monotonic": lambda: 3600 * len(cluster.launches)}
+    )
+    cluster = Scripted(store, *[is_half_placed] * 9)
+    monkeypatch.setattr(watch, "time", clock)
+
+    with pytest.raises(StageFailed, match=r"still queued after compute.queue_timeout. exceeded"):
+        supervise(cluster, task=GANG, retries=0, queue_timeout="3.5h")
+
+    assert len(cluster.launches) == 4
+
+
+@pytest.mark.parametrize("ending", ["opens", "times out", "is cancelled"])
+def test_a_closed_queue_is_waited_for_like_any_other(store, monkeypatch, ending):
+    def submit(launch):
+        if len(refusals) == 3 and ending == "opens":
+            return Scripted.submit(cluster, launch)
+        if ending == "is cancelled":
+            Attempt(store, "k", 1).record(Stop(cause="cancelled"))
+        refusals.append(launch)
+        raise QueueClosed("too many jobs")
+
+    cluster, refusals = Scripted(store, finishes), []
+    cluster.submit = submit
+    monkeypatch.setattr(supervisor, "time", types.SimpleNamespace(sleep=lambda _: None))
+    expected = {
+        "opens": contextlib.nullcontext(),
+        "times out": pytest.raises(StageFailed, match="queue_timeout is over, and too many jobs"),
+        "is cancelled": pytest.raises(Cancelled),
+    }
+
+    with expected[ending]:
+        supervise(
+            cluster, retries=0, **({"queue_timeout": "0.1s"} if ending == "times out" else {})
+        )
+
+    assert [each.outcome() is not None for each in attempts(store, "k")] == [True]
+
+
+@pytest.mark.parametrize("warns", [False, True])
+def test_workers_are_told_to_save_before_a_time_limit_that_gives_no_warning(store, warns):
+    def nears_its_limit(attempt):
+        send(attempt, 0, Event(kind="heartbeat", rank=0, data={"advances": 1, "busy": False}))
+        yield Status("running", seconds_left=3600)
+        yield Status("running", seconds_left=attempt.task.grace_seconds + 30)
+        yield from finishes(attempt)
+
+    cluster = Scripted(store, nears_its_limit, finishes)
+    cluster.warns_of_time_limit = warns
+
+    assert supervise(cluster).metrics["attempts"] == (1 if warns else 2)
+    first = attempts(store, "k")[0]
+    assert warns or (first.stop().cause, first.outcome().message) == (
+        "preempted",
+        "it neared the cluster's time limit.",
+    )
 
 
 def test_a_halved_micro_batch_stays_halved_in_the_next_run(store):

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveInt, PrivateAttr, model_validator
 
+from weightline.base.errors import StageFailed
 from weightline.base.findings import Finding
 from weightline.base.secrets import holds_secret, secret_values
 from weightline.job.task import Cause, Derived, Layout, Resources, Shortage
@@ -25,6 +26,10 @@ PROBE = "weightline-probe"
 """The name of a job that is shown to a cluster, or asked after, and never started."""
 EARLY_WARNING_SECONDS = 60
 """A scheduler may warn of a time limit this much sooner than it was asked to."""
+
+
+class QueueClosed(StageFailed):
+    """The cluster takes no job now, and will later: too many are queued, or it is being drained."""
 
 
 class ClusterSettings(Section):
@@ -223,6 +228,8 @@ class Cluster(ABC, Generic[S]):
     """Then a gang's nodes divide `default_gpus` among them."""
     is_asked_for_room = False
     """Whether `room` asks a server, and so may be slow or fail."""
+    warns_of_time_limit = False
+    """If not, the supervisor stops the workers while `Status.seconds_left` still lets them save."""
 
     def __init__(self, name: str, settings: S, home: Path) -> None:
         self.name, self.settings, self.home = name, settings, home
