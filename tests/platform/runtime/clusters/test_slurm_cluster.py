@@ -9,7 +9,7 @@ from support.lab import until
 from weightline.base.errors import ClusterUnavailable, InputError, StageFailed
 from weightline.job.task import Derived, ExtraNode, Layout, Resources
 from weightline.runtime.clusters import cluster_settings
-from weightline.runtime.clusters.base import Launch
+from weightline.runtime.clusters.base import Launch, QueueClosed
 from weightline.runtime.clusters.slurm import cluster as slurm_cluster
 from weightline.runtime.clusters.slurm.cluster import SlurmCluster
 from weightline.store.storage import Storage
@@ -140,6 +140,31 @@ def test_a_job_that_can_never_start_is_refused(slurm, opened):
         submit(cluster, layout=Layout(gpus_per_node=9))
     with pytest.raises(StageFailed, match="unrecognized option '--exclusve'"):
         submit(opened(sbatch={"exclusve": True}))
+
+
+def test_a_partitions_limits_are_told_from_what_will_pass(slurm, opened):
+    slurm("scontrol", "create", "PartitionName=one", "Nodes=ALL", "MaxNodes=1")
+    try:
+        cluster = opened(partition="one")
+        name, job = submit(cluster, layout=Layout(nodes=2))
+        status_when(cluster, name, "refused", "PartitionNodeLimit")
+        slurm("scancel", job)
+
+        slurm("scontrol", "update", "PartitionName=one", "State=DRAIN")
+        with pytest.raises(QueueClosed, match="inactive or drain"):
+            submit(cluster)
+
+        slurm("scontrol", "update", "PartitionName=one", "State=DOWN")
+        either = opened(partition="one,short")
+        name, _ = submit(either, time_limit_seconds=3600)
+        status_when(either, name, "queued", "Partition")
+        slurm("scontrol", "update", "PartitionName=one", "State=UP")
+        status_when(either, name, "running")
+        either.cancel(name, 0)
+    finally:
+        slurm("scancel", "--partition=one")
+        until(lambda: not slurm("squeue", "--noheader", "--partition=one"), pause=0.3)
+        slurm("scontrol", "delete", "PartitionName=one")
 
 
 def test_a_faulty_host_is_avoided_unless_there_is_no_other(slurm, opened):

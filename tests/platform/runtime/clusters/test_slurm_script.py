@@ -14,7 +14,8 @@ from support.lab import until
 from weightline.base.errors import ClusterUnavailable, InputError, StageFailed
 from weightline.job.task import ExtraNode, Layout
 from weightline.runtime.clusters import cluster_settings
-from weightline.runtime.clusters.base import Launch
+from weightline.runtime.clusters.base import Launch, QueueClosed
+from weightline.runtime.clusters.slurm import reasons
 from weightline.runtime.clusters.slurm.cluster import Job, SlurmCluster, status_of
 from weightline.runtime.clusters.slurm.script import batch_script
 from weightline.store.storage import Storage
@@ -160,7 +161,6 @@ def test_a_time_is_not_read_as_a_number(empty_lab):
     [
         ("PENDING", "QOSMaxJobsPerUserLimit", ("queued", None)),
         ("PENDING", "AssocGrpGRES", ("queued", None)),
-        ("PENDING", "QOSMaxWallDurationPerJobLimit", ("refused", None)),
         ("PENDING", "launch failed requeued held", ("ended", "crashed")),
         ("CONFIGURING", "None", ("queued", None)),
         ("COMPLETING", "None", ("running", None)),
@@ -182,12 +182,72 @@ def scripted(empty_lab, monkeypatch):
     monkeypatch.setenv("PATH", f"{empty_lab.root / 'bin'}:{os.defpath}")
 
     def cluster(settings=None, **commands):
-        for name in ("sbatch", "srun", "squeue", "sacct", "scancel"):
+        for name in ("sbatch", "srun", "squeue", "sacct", "scancel", "sinfo", "scontrol"):
             empty_lab.write(f"bin/{name}", f"#!/bin/sh\n{commands.get(name, '')}\n").chmod(0o755)
         values = cluster_settings({"kind": "slurm", **(settings or {})})
         return SlurmCluster("hpc", values, empty_lab.root / ".weightline")
 
     return cluster
+
+
+PARTITIONS = """
+PartitionName=a MaxNodes=2 MaxTime=01:00:00 MinNodes=0 TotalNodes=8
+PartitionName=b MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=2 TotalNodes=4
+PartitionName=c MaxNodes=UNLIMITED MaxTime=00:30:00 MinNodes=0 TotalNodes=4"""
+NEVER = "QOSNotAllowed AccountNotAllowed PartitionConfig MaxMemPerLimit QOSMaxGRESPerJob QOSMinGRES"
+PASSING = "QOSMaxSubmitJobPerUserLimit QOSMaxGRESPerUser AssocMaxJobsLimit PartitionDown Resources"
+
+
+@pytest.mark.parametrize(
+    ("job", "enforced", "verdicts"),
+    [
+        *((f"{reason}|b|2", "qos", "refused refused") for reason in NEVER.split()),
+        *((f"{reason}|b|2", "qos", "queued queued") for reason in PASSING.split()),
+        ("ReservationDeleted|a,b|2", "none", "refused refused"),
+        ("InvalidAccount|b|2", "none", "queued queued"),
+        ("InvalidAccount|b|2", "associations", "queued refused"),
+        ("PartitionTimeLimit|a,b|2", "none", "queued queued"),
+        ("QOSNotAllowed|a,b|2", "qos", "queued queued"),
+        ("PartitionTimeLimit|a,c|2", "none", "refused refused"),
+        ("PartitionNodeLimit|b|1", "none", "refused refused"),
+        ("PartitionNodeLimit|b|4", "none", "queued queued"),
+        ("PartitionNodeLimit|b|5", "none", "queued refused"),
+    ],
+)
+def test_a_job_is_given_up_only_if_it_can_never_start(
+    scripted, monkeypatch, job, enforced, verdicts
+):
+    """At first, and once the time for doubts is over."""
+    site = f"echo '{PARTITIONS}'; echo 'AccountingStorageEnforce = {enforced}'"
+    cluster = scripted(squeue=f"echo '7|PENDING|0:00|2:00:00|{job}'", scontrol=site)
+
+    first = cluster.status("wl-a")
+    monkeypatch.setattr(reasons, "SECONDS_OF_DOUBT", 1e-9)
+    cluster.expect_change("wl-a")
+
+    assert f"{first.state} {cluster.status('wl-a').state}" == verdicts
+
+
+@pytest.mark.parametrize(
+    ("limit", "own_jobs", "passes"),
+    [
+        ("QOSMaxSubmitJobPerUserLimit", "41", True),
+        ("AssocGrpSubmitJobsLimit", "", True),
+        ("AssocMaxSubmitJobLimit", "", False),
+        ("QOSMaxGRESPerJob", "41", False),
+    ],
+)
+def test_only_a_limit_that_other_jobs_fill_is_waited_for(scripted, limit, own_jobs, passes):
+    policy = "Job violates accounting/QOS policy (job submit limit, user size and/or time limits)"
+    cluster = scripted(
+        sbatch=f"echo 'sbatch: error: {limit} {policy}' >&2; exit 1",
+        squeue=f'case "$*" in *--me*) echo {own_jobs};; esac',
+    )
+
+    with pytest.raises(StageFailed, match=limit) as refusal:
+        cluster.submit(Launch("wl-a", ["-V"], Layout(), 5))
+
+    assert isinstance(refusal.value, QueueClosed) == passes
 
 
 def test_a_federations_id_is_read_and_an_outage_is_no_verdict(scripted):

@@ -14,9 +14,9 @@ from pathlib import Path
 from weightline.base.errors import ClusterUnavailable, StageFailed
 from weightline.base.findings import Finding
 from weightline.job.task import Cause, Derived, Layout, Resources, Shortage
-from weightline.runtime.clusters.base import Cluster, Launch, Room, Status
+from weightline.runtime.clusters.base import Cluster, Launch, QueueClosed, Room, Status
 from weightline.runtime.clusters.shell import quote
-from weightline.runtime.clusters.slurm import checkup, nodes
+from weightline.runtime.clusters.slurm import checkup, nodes, reasons
 from weightline.runtime.clusters.slurm.login import Login, Refused
 from weightline.runtime.clusters.slurm.script import (
     SlurmSettings,
@@ -43,12 +43,6 @@ _ENDINGS: dict[str, tuple[str, Cause | None]] = {
 }
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "RESV_DEL_HOLD")
 _FROZEN = ("SUSPENDED", "STOPPED")
-# SLURM would keep such a job in the queue for ever.
-_HOPELESS = re.compile(
-    r"PartitionTimeLimit|BadConstraints|Invalid(Account|QOS)|DependencyNeverSatisfied"
-    r"|(QOS|Assoc)Max(?!Jobs|Submit)\w*Per(Job|Node)\w*|QOSMin\w+|MaxMemPerLimit"
-)
-_ABOUT_SIZE = re.compile(r"Mem|Cpu|CPU|Billing|TRES|BadConstraints")
 _NEVER_STARTS = re.compile(r"launch.failed.requeued.held|JobHoldMaxRequeue|JobLaunchFailure")
 
 _LONGEST_PAUSE = 30.0
@@ -75,6 +69,8 @@ class Job:
     used: str = ""
     limit: str = ""
     reason: str = ""
+    partitions: str = ""
+    nodes: str = ""
 
     @property
     def is_waiting(self) -> bool:
@@ -97,11 +93,13 @@ class _Seen:
     at: float = -math.inf
     changed_at: float = field(default_factory=time.monotonic)
     missing_since: float | None = None
+    doubtful_since: float | None = None
 
 
 class SlurmCluster(Cluster[SlurmSettings]):
     settings_type = SlurmSettings
     is_asked_for_room = True
+    warns_of_time_limit = True
 
     def __init__(self, name: str, settings: SlurmSettings, home: Path) -> None:
         super().__init__(name, settings, home)
@@ -193,14 +191,21 @@ class SlurmCluster(Cluster[SlurmSettings]):
             return checkup.unset_secrets(self._login, self.settings)
         return []
 
-    def _sbatch(self, launch: Launch) -> str:
+    def _sbatch(self, launch: Launch, has_no_jobs: bool = False) -> str:
         variables = {name: v for name in self.settings.secrets if (v := os.environ.get(name))}
         variables |= inherited_variables(launch, self.settings)
         log = quote(log_path(launch.name, self.settings))
         command = _SUBMIT.format(log=log, sbatch=sbatch_command(launch, self.settings))
         try:
             answer = self._login.in_workdir(command, variables)
-        except Refused:
+        except Refused as refusal:
+            if reasons.QUEUE_IS_CLOSED.search(str(refusal)):
+                if reasons.OWN_JOBS_FILL_THE_QUEUE.search(str(refusal)):
+                    if has_no_jobs:  # The limit is zero, which is how a site shuts an account.
+                        raise
+                    if not self._login.run("squeue", "--noheader", "--all", "--me").strip():
+                        return self._sbatch(launch, has_no_jobs=True)  # One may just have gone.
+                raise QueueClosed(f"cluster {self.name} takes no job now: {refusal}") from None
             if launch.avoid_hosts:  # There may be no other nodes.
                 return self._sbatch(replace(launch, avoid_hosts=()))
             if not launch.derived.is_empty:  # A site has rules that sinfo does not show.
@@ -216,7 +221,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
     def _look(self, name: str, seen: _Seen) -> Status:
         if job := in_queue(self._login, name, seen.job_id):
             seen.job_id, seen.missing_since = job.id, None
-            return status_of(job)
+            return status_of(job, job.is_waiting and self._would_wait_for_ever(job, seen))
         if (job := in_accounts(self._login, name, seen.job_id)) and job.has_ended:
             return status_of(job)
         if not (job or seen.job_id):
@@ -225,6 +230,21 @@ class SlurmCluster(Cluster[SlurmSettings]):
         if time.monotonic() - seen.missing_since < _SECONDS_MISSING:
             return Status("unknown", "neither squeue nor sacct says what became of the job")
         return Status("ended", "the job has left SLURM's queue, and no account says why")
+
+    def _would_wait_for_ever(self, job: Job, seen: _Seen) -> bool:
+        def site() -> nodes.Site:
+            with contextlib.suppress(Refused):  # A site may keep its settings to itself.
+                return nodes.Site.ask(self._login)
+            return nodes.Site("")
+
+        partitions, count = list(filter(None, job.partitions.split(","))), job.nodes.split("-")[0]
+        size = int(count) if count.isdigit() else 1, _seconds(job.limit) or 0
+        if (bearable := reasons.seconds_to_bear(job.reason, partitions, *size, site)) is None:
+            # Any job shows None for a while in each round of the scheduler.
+            seen.doubtful_since = seen.doubtful_since if job.reason == "None" else None
+            return False
+        seen.doubtful_since = seen.doubtful_since or time.monotonic()
+        return time.monotonic() - seen.doubtful_since >= bearable
 
     def _scancel(self, job: Job) -> None:
         try:
@@ -247,7 +267,7 @@ class SlurmCluster(Cluster[SlurmSettings]):
 def in_queue(login: Login, name: str, job_id: str | None) -> Job | None:
     """Ids are reused, so the name always counts. An id only spares the controller work."""
     which = [f"--name={name}", *([f"--jobs={job_id}"] if job_id else [])]
-    columns = "--format=%i|%T|%M|%l|%r"
+    columns = "--format=%i|%T|%M|%l|%r|%P|%D"
     try:
         return _first(login.run("squeue", "--noheader", "--all", "--states=all", columns, *which))
     except Refused as refusal:
@@ -265,7 +285,7 @@ def in_accounts(login: Login, name: str, job_id: str | None) -> Job | None:
     return None
 
 
-def status_of(job: Job) -> Status:
+def status_of(job: Job, is_hopeless: bool = False) -> Status:
     it, why = f"SLURM job {job.id}", "" if job.reason in ("", "None") else f" ({job.reason})"
     if _NEVER_STARTS.search(job.reason):
         fix = "The nodes must share the cluster's workdir and logs"
@@ -279,16 +299,16 @@ def status_of(job: Job) -> Status:
         return Status("suspended", f"{it} is {job.state}")
     if not job.is_waiting:  # Also COMPLETING, which hides how it ended, and states to come.
         return Status("running", seconds_left=job.seconds_left)
-    if _HOPELESS.fullmatch(job.reason):
+    if is_hopeless:
         fix = "Check compute.time_limit, the job's size, and the partition, account and qos."
-        shortage = "room" if _ABOUT_SIZE.search(job.reason) else None
+        shortage = "room" if reasons.ABOUT_SIZE.search(job.reason) else None
         return Status("refused", f"{it} would wait for ever{why}. {fix}", shortage=shortage)
     return Status("queued", f"{it} is {job.state}{why}")
 
 
 def _first(table: str) -> Job | None:
     """Should a name have several jobs, the one that is alive."""
-    rows = [line.strip().split("|", 4) for line in table.splitlines() if line.count("|") >= 3]
+    rows = [line.strip().split("|", 6) for line in table.splitlines() if line.count("|") >= 3]
     # sacct writes "CANCELLED by 1000".
     jobs = [Job(job_id, state.partition(" ")[0], *rest) for job_id, state, *rest in rows]
     return min(jobs, key=lambda job: job.has_ended, default=None)

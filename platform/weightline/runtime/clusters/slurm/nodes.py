@@ -47,11 +47,32 @@ class Site:
             time_limit=min(filter(None, limits), default=None),
         )
 
+    @property
+    def enforces_accounts(self) -> bool:
+        return not re.search(r"(?m)^AccountingStorageEnforce *= *(none|\(null\))", self.text)
+
+    def forbids(self, partition: str, nodes: int, seconds: int) -> bool:
+        """Whether the partition's own limits rule out a job of this size."""
+        limits = self._limits(partition)
+        longest, most = parse_time(limits.get("MaxTime", "")), limits.get("MaxNodes", "")
+        is_too_long = longest is not None and seconds > longest
+        is_too_large = most.isdigit() and nodes > int(most)
+        return is_too_long or is_too_large or nodes < int(limits.get("MinNodes", 0))
+
+    def lacks_nodes(self, partition: str, nodes: int) -> bool:
+        """Those that are down count too."""
+        return nodes > int(self._limits(partition).get("TotalNodes", nodes))
+
+    def _limits(self, partition: str) -> dict[str, str]:
+        return dict(re.findall(r"(\w+)=(\S+)", self._lines.get(partition, "")))
+
+    @property
+    def _lines(self) -> dict[str, str]:
+        return {each[1]: each[0] for each in re.finditer(r"(?m)^PartitionName=(\S+).*", self.text)}
+
     def _partitions(self, settings: SlurmSettings) -> dict[str, str]:
         """Those that a job may land in, each with its line of settings."""
-        lines = {
-            found[1]: found[0] for found in re.finditer(r"(?m)^PartitionName=(\S+).*", self.text)
-        }
+        lines = self._lines
         if chosen := settings.sbatch.get("partition") or settings.partition:
             return {name: lines[name] for name in str(chosen).split(",") if name in lines}
         return {name: line for name, line in lines.items() if " Default=YES" in line}
