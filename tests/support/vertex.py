@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -120,7 +121,7 @@ class Job:
                     command, env=env, cwd=self._folder, stdout=log, stderr=log, process_group=0
                 )
         self.become("RUNNING")
-        self.body["startTime"] = NOW
+        self.body["startTime"] = datetime.now(UTC).isoformat()
 
 
 class Vertex:
@@ -182,12 +183,24 @@ class Vertex:
             raise No(400, "Replica count for the first worker pool must be 1.")
         if not all(re.fullmatch("[a-z0-9_-]{0,63}", v) for v in body.get("labels", {}).values()):
             raise No(400, "There is an invalid label.")
+        scheduling = body["jobSpec"].get("scheduling", {})
+        strategy = {4: "SPOT", 6: "FLEX_START"}.get(given := scheduling.get("strategy"), given)
+        if strategy == "FLEX_START":
+            if float(scheduling.get("timeout", "0s")[:-1]) > 7 * 86400:
+                raise No(400, "The timeout must be 7 days or less.")
+            if any(pool["machineSpec"] != pools[0]["machineSpec"] for pool in filter(None, pools)):
+                raise No(400, "All worker pools must have the same machine configuration.")
         for pool in filter(None, pools):
             machine, env = pool["machineSpec"]["machineType"], pool["containerSpec"]["env"]
             if len(env) > 100 or not all(each.get("value") for each in env):
                 raise No(400, "Field container_spec.env is invalid.")
             if machine == "absent":
                 raise No(400, f'Machine type "{machine}" is not supported.')
+            if re.fullmatch("a3-highgpu-[124]g", machine) and strategy not in (
+                "SPOT",
+                "FLEX_START",
+            ):
+                raise No(400, f"{machine} needs Spot or Flex-start.")
             if machine == "a3-highgpu-8g":
                 raise No(429, NO_QUOTA)
         id_ = str(next(self._ids))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from support.lab import until
 from support.vertex import NO_QUOTA, No
 from weightline.base.errors import ClusterUnavailable, InputError, StageFailed
-from weightline.job.task import ExtraNode, Layout
+from weightline.job.task import Derived, ExtraNode, Layout, Resources
 from weightline.runtime.clusters import cluster_settings, cluster_type
 from weightline.runtime.clusters.base import Launch
 from weightline.runtime.clusters.vertex.custom_job import MACHINES
@@ -53,7 +53,7 @@ def output_of(cluster, launch):
     ("settings", "layout", "machine"),
     [
         ({"gpu": "H100"}, {"gpus_per_node": 8}, "a3-highgpu-8g NVIDIA_H100_80GB 8"),
-        ({"gpu": "h100"}, {"gpus_per_node": 2}, "a3-highgpu-2g NVIDIA_H100_80GB 2"),
+        ({"gpu": "h100", "spot": True}, {"gpus_per_node": 2}, "a3-highgpu-2g NVIDIA_H100_80GB 2"),
         ({"gpu": "H200"}, {"gpus_per_node": 8}, "a3-ultragpu-8g NVIDIA_H200_141GB 8"),
         ({"gpu": "B200"}, {"gpus_per_node": 8}, "a4-highgpu-8g NVIDIA_B200 8"),
         ({"gpu": "A100"}, {"gpus_per_node": 4}, "a2-ultragpu-4g NVIDIA_A100_80GB 4"),
@@ -95,10 +95,56 @@ def test_what_no_machine_has_is_refused(opened):
 def test_a_servers_node_need_not_be_as_large_as_the_trainers(opened):
     layout = {"gpus_per_node": 8, "memory_bytes": 500 * 2**30, "extra": ExtraNode(gpus=1)}
 
-    trainers, _, server = spec(opened(gpu="H100"), **layout)["workerPoolSpecs"]
+    trainers, _, server = spec(opened(gpu="H100", spot=True), **layout)["workerPoolSpecs"]
 
     assert trainers["machineSpec"]["machineType"] == "a3-highgpu-8g"
     assert server["machineSpec"]["machineType"] == "a3-highgpu-1g"
+
+
+FLEX_START = {"scheduling": {"strategy": "FLEX_START"}}
+
+
+def test_part_of_an_h100_machine_is_not_asked_for_on_demand(opened):
+    on_demand, one = opened(gpu="H100"), Layout(gpus_per_node=1)
+
+    pools = spec(on_demand, gpus_per_node=8, extra=ExtraNode(gpus=1))["workerPoolSpecs"]
+
+    assert pools[2]["machineSpec"]["machineType"] == "a3-highgpu-8g"
+    assert "a3-highgpu-1g only as Spot or Flex-start. Use 8, or" in on_demand.objection(one)
+    for way in ({"spot": True}, {"job_spec": FLEX_START}):
+        assert (cluster := opened(gpu="H100", **way)).objection(one) is None
+        assert cluster.submit(replace(LAUNCH, name=f"wl-{min(way)}", layout=one))
+
+
+def test_flex_start_gets_equal_pools_and_at_most_a_week(opened):
+    cluster = opened(gpu="L4", job_spec=FLEX_START)
+    layout = {"nodes": 2, "gpus_per_node": 4, "extra": ExtraNode(gpus=1, image="vllm:1")}
+    derived = Derived(server=Resources(disk_bytes=10**12))
+    launch = replace(LAUNCH, layout=Layout(**layout), time_limit_seconds=7 * 86400, derived=derived)
+
+    assert cluster.submit(launch)
+
+    sent = spec(cluster, launch, **layout)
+    assert (sent["scheduling"]["timeout"], sent["scheduling"]["maxWaitDuration"]) == (
+        "604800s",
+        "0s",
+    )
+    assert [pool["diskSpec"]["bootDiskSizeGb"] for pool in sent["workerPoolSpecs"]] == [1100] * 3
+    assert sent["workerPoolSpecs"][2]["containerSpec"]["imageUri"] == "vllm:1"
+    with pytest.raises(ValidationError, match="does not offer for T4"):
+        opened(gpu="T4", job_spec=FLEX_START)
+    with pytest.raises(ValidationError, match="allows seven days"):
+        opened(job_spec={"scheduling": {"strategy": "FLEX_START", "timeout": "604801s"}})
+
+
+@pytest.mark.parametrize(("scheduling", "limit"), [({}, 604800), ({"timeout": "3600s"}, 3600)])
+def test_a_running_job_says_when_vertex_will_end_it(opened, scheduling, limit):
+    cluster = opened(job_spec={"scheduling": scheduling})
+    cluster.submit(replace(LAUNCH, arguments=["-c", "import time; time.sleep(600)"]))
+
+    left = until(lambda: cluster.status(LAUNCH.name).seconds_left)
+
+    assert limit - 600 < left <= limit and not cluster.warns_of_time_limit
 
 
 def test_flex_start_is_only_for_jobs_with_gpus(opened):

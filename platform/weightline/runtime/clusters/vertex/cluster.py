@@ -5,7 +5,7 @@ import json
 import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from weightline.base.findings import Finding
 from weightline.job.task import Layout, Resources
 from weightline.runtime.clusters.base import PROBE, Cluster, Launch, RecentStatuses, Room, Status
 from weightline.runtime.clusters.vertex.custom_job import (
+    DEFAULT_TIMEOUT_SECONDS,
     VertexSettings,
     accelerator_of,
     custom_job,
     gpu_counts,
+    needs_spot,
     requests,
     room_for,
     withheld,
@@ -120,6 +122,13 @@ class VertexCluster(Cluster[VertexSettings]):
             machine = self.settings.machine_type or f"a machine with {self.settings.gpu}"
             choices = " or ".join(", ".join(map(str, counts)).rsplit(", ", 1))
             return f"is {wanted}, but on Vertex AI {machine} has {choices} GPUs. Use one of those."
+        # Taking the whole machine unasked would cost up to eight times as much.
+        if machine_type := needs_spot(self.settings, wanted):
+            return (
+                f"is {wanted}, but Vertex AI has {machine_type} only as Spot or Flex-start. "
+                f"Use {max(counts)}, or give clusters.{self.name} spot: true or "
+                "job_spec: {scheduling: {strategy: FLEX_START}}."
+            )
         return None
 
     def room(self, layout: Layout) -> Room | None:
@@ -142,7 +151,12 @@ class VertexCluster(Cluster[VertexSettings]):
             return Status("ended", "Vertex AI has no such job")
         # A request that timed out may have made a twin. Its agents find their places taken.
         job = next((each for each in jobs if _state_of(each) not in _OVER), jobs[0])
-        return _status_of(_state_of(job), bool(job.start_time), job.error.code, job.error.message)
+        status = _status_of(_state_of(job), bool(job.start_time), job.error.code, job.error.message)
+        if status.state != "running" or not job.start_time:
+            return status
+        timeout = job.job_spec.scheduling.timeout
+        allowed = timeout.total_seconds() if timeout else DEFAULT_TIMEOUT_SECONDS
+        return replace(status, seconds_left=job.start_time.timestamp() + allowed - time.time())
 
     def _find(self, name: str) -> list[Any]:
         """By id once that is known, since a listing may lag."""
@@ -344,7 +358,7 @@ class _Checkup:
             detail = f"{self.settings.machine_type} is not known to have {gpu}"
             fix = f"Check clusters.{self.name}.machine_type, or leave it out."
             return Finding("GPUs", "warning", detail, fix)
-        sizes = ", ".join(map(str, counts))
+        sizes = ", ".join(str(count) for count in counts if not needs_spot(self.settings, count))
         return Finding("GPUs", "ok", f"{accelerator_of(gpu)}: {sizes} a node; quota is not checked")
 
     def _secrets(self) -> Iterator[Finding]:

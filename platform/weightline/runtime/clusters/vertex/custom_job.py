@@ -7,13 +7,14 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from weightline.base.errors import InputError, suggest
 from weightline.base.secrets import holds_secret, secret_values
-from weightline.job.task import Layout, Resources
+from weightline.job.task import Derived, Layout, Resources
 from weightline.recipe.gpus import find_gpu
 from weightline.recipe.section import KeyProblems, Variables
 from weightline.runtime.clusters.base import (
@@ -52,6 +53,9 @@ _LARGEST_DISK_GB = 64_000
 _ALWAYS_FREE_BYTES = 10 * 10**9
 # The supervisor stops a job at its time limit. Vertex AI's own is for a job that nobody watches.
 _SECONDS_BEYOND_LIMIT = 1800
+DEFAULT_TIMEOUT_SECONDS = _LONGEST_FLEX_START = 7 * 24 * 3600
+_WITHOUT_FLEX_START = (ACCELERATORS["T4"], ACCELERATORS["V100-16GB"])
+_NOT_ON_DEMAND = ("a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g")
 _SECRET = r"[\w-]+|projects/[\w.:-]+/secrets/[\w-]+/versions/[\w-]+"
 _SecretName = Annotated[str, matching(_SECRET, "a secret's name, or a version's full name")]
 
@@ -96,9 +100,31 @@ class VertexSettings(ClusterSettings):
                 problems[f"job_spec.{key}"] = "should be in camelCase, as in the REST API."
         if not isinstance(self.job_spec.get("scheduling", {}), dict):
             problems["job_spec.scheduling"] = "should hold keys and values."
+        elif self.strategy == "FLEX_START":
+            problems |= self._problems_of_flex_start()
         if problems:
             raise KeyProblems(problems)
         return self
+
+    def _problems_of_flex_start(self) -> dict[str, str]:
+        problems = {}
+        if self.gpu and accelerator_of(self.gpu) in _WITHOUT_FLEX_START:
+            problems["job_spec.scheduling.strategy"] = (
+                f"is FLEX_START, which Vertex AI does not offer for {self.gpu}. "
+                "Remove it, or choose another gpu, such as L4."
+            )
+        timeout = re.fullmatch(r"(\d+(?:\.\d+)?)s", str(self.job_spec["scheduling"].get("timeout")))
+        if timeout and float(timeout[1]) > _LONGEST_FLEX_START:
+            problems["job_spec.scheduling.timeout"] = (
+                f"is {timeout[0]}, but FLEX_START allows seven days, or {_LONGEST_FLEX_START}s. "
+                "Remove it: a longer training goes on in a new job."
+            )
+        return problems
+
+    @property
+    def strategy(self) -> str | None:
+        """Of jobs with GPUs."""
+        return self.job_spec.get("scheduling", {}).get("strategy", "SPOT" if self.spot else None)
 
     def secret_version(self, variable: str) -> str:
         name = self.secret_names.get(variable, variable)
@@ -143,21 +169,29 @@ _MEGA = Machine("a3-megagpu-8g", 208, 1872, "NVIDIA_H100_MEGA_80GB", 8)
 
 def custom_job(launch: Launch, settings: VertexSettings) -> Object:
     layout = launch.layout
+    is_flex_start = settings.strategy == "FLEX_START" and layout.all_gpus > 0  # Only GPUs have it.
+    if is_flex_start:
+        launch = replace(launch, derived=Derived(ranks=launch.derived.of_any_node))
     # Pools go by position. The first has exactly one replica, and an unused one is empty.
     pools = [_pool(launch, settings, first_node=0, replicas=1)]
     if layout.all_nodes > 1:
         pools.append(_pool(launch, settings, 1, layout.nodes - 1) if layout.nodes > 1 else {})
     if layout.extra:
         pools.append(_pool(launch, settings, first_node=layout.nodes, replicas=1))
+        if is_flex_start:  # It takes only pools that are all alike.
+            pools[-1] = pools[0] | {"containerSpec": pools[-1]["containerSpec"]}
     # One restarted replica would leave its peers hanging. The supervisor restarts whole gangs.
     scheduling: Object = {"disableRetries": True}
     if settings.spot:
         scheduling["strategy"] = "SPOT"
+    if is_flex_start:  # Or it gives up after a day, whatever compute.queue_timeout says.
+        scheduling["maxWaitDuration"] = "0s"
     if limit := launch.time_limit_seconds:
         seconds = math.ceil(limit + launch.grace_seconds) + _SECONDS_BEYOND_LIMIT
+        seconds = min(seconds, _LONGEST_FLEX_START) if is_flex_start else seconds
         scheduling["timeout"] = f"{seconds}s"
     given = settings.job_spec.get("scheduling", {})
-    if given.get("strategy") == "FLEX_START" and not layout.all_gpus:  # It is only for GPUs.
+    if settings.strategy == "FLEX_START" and not is_flex_start:
         given = {name: given[name] for name in given if name not in ("strategy", "maxWaitDuration")}
     account = {"serviceAccount": settings.service_account} if settings.service_account else {}
     labels = {f"weightline-{name}": value for name, value in launch.labels.items()}
@@ -186,6 +220,13 @@ def gpu_counts(settings: VertexSettings) -> list[int]:
     """What a node can have. Empty for a machine type that only Vertex AI can judge."""
     offers = _offers_of(settings.gpu, settings.machine_type) if settings.gpu else []
     return sorted({machine.gpus for machine in offers})
+
+
+def needs_spot(settings: VertexSettings, gpus: int) -> str | None:
+    """The machine with so many GPUs, if it can't be had on demand and the cluster asks for that."""
+    offers = _offers_of(settings.gpu, settings.machine_type) if settings.gpu else []
+    lacking = (each for each in offers if each.gpus == gpus and not _is_offered(each, settings))
+    return next((each.type for each in lacking), None)
 
 
 def room_for(layout: Layout, settings: VertexSettings) -> Room | None:
@@ -323,10 +364,17 @@ def _candidates(settings: VertexSettings, gpus: int) -> list[Machine]:
         named = settings.cpu_machine_type
         return [each for each in MACHINES if not each.gpus and named in (None, each.type)]
     offers = _offers_of(settings.gpu, settings.machine_type) if settings.gpu else []
+    offers = [each for each in offers if _is_offered(each, settings)]
     # A server's node is rounded up. For the others, the cluster has objected.
     counts = [each.gpus for each in offers]
     count = next((each for each in counts if each >= gpus), max(counts, default=0))
     return [each for each in offers if each.gpus == count]
+
+
+def _is_offered(machine: Machine, settings: VertexSettings) -> bool:
+    """A machine that the cluster names is left for Vertex AI to judge."""
+    is_on_demand = settings.strategy not in ("SPOT", "FLEX_START")
+    return bool(settings.machine_type) or not (is_on_demand and machine.type in _NOT_ON_DEMAND)
 
 
 def _cores(layout: Layout, derived: Resources) -> float:
