@@ -18,6 +18,7 @@ from weightline.job.events import Reporter
 from weightline.job.node import Node, Recovery, StoppedEarly
 from weightline.job.task import Task
 from weightline.ml.train.library_internals import collectives_entered
+from weightline.runtime.worker.efa import require_efa
 from weightline.runtime.worker.faults import CommandFailed, Unfinished, describe_fault
 from weightline.runtime.worker.launcher import AGENT_VARIABLE, SERVER_VARIABLE
 from weightline.runtime.worker.machine import (
@@ -94,6 +95,8 @@ def _check_machine(node: Node, rank_info: RankInfo) -> None:
         idle = machine.gpus[-1:] * (node.task.layout.gpus_per_node - wanted)  # They cost the same.
         held = machine.model_copy(update={"gpus": machine.gpus + idle})
         node.attempt.record_machine(node.index, held)
+    if wanted and node.task.layout.all_nodes > 1:
+        require_efa()
     require_gpus(machine, wanted)
 
 

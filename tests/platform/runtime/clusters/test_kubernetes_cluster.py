@@ -2,16 +2,24 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
 from support.lab import until
-from weightline.base.errors import StageFailed
-from weightline.job.task import Derived, Layout, Resources
+from weightline.base.errors import ClusterUnavailable, StageFailed
+from weightline.job.observer import Observer
+from weightline.job.task import Derived, Layout, Resources, Task
+from weightline.recipe.compute import Compute
 from weightline.runtime.clusters import cluster_settings
 from weightline.runtime.clusters.base import Launch
+from weightline.runtime.clusters.kubernetes import api
 from weightline.runtime.clusters.kubernetes.cluster import KubernetesCluster
+from weightline.runtime.supervisor import Supervisor
+from weightline.stages import stage_named
+from weightline.store.manifest import Provenance
 from weightline.store.storage import Storage
+from weightline.store.store import Store
 
 pytestmark = pytest.mark.servers
 
@@ -171,3 +179,45 @@ def test_derived_requests_are_no_limits_and_one_that_finds_no_room_is_known(kube
     assert status_when(cluster, "wl-large", "queued", "Insufficient memory").shortage == "room"
     status_when(cluster, "wl-modest", "running")
     until(lambda: "survived" in cluster.logs("wl-modest"), pause=0.5)
+
+
+def test_a_token_plugin_that_failed_is_asked_again(kube, tmp_path, monkeypatch):
+    path = Path(kube.restricted_kubeconfig(tmp_path))
+    config, answer = json.loads(path.read_text()), tmp_path / "answer"
+    version, user = "client.authentication.k8s.io/v1", config["users"][0]["user"]
+    credential = {"apiVersion": version, "kind": "ExecCredential", "status": dict(user)}
+    config["users"][0]["user"] = {
+        "exec": {"apiVersion": version, "command": "cat", "args": [str(answer)]}
+    }
+    path.write_text(json.dumps(config))
+    monkeypatch.setattr(api, "_SECONDS_BETWEEN_LOGINS", 0)
+    client = api.Api("rig", cluster_settings(kube.cluster(kubeconfig=str(path))), tmp_path)
+
+    with pytest.raises(ClusterUnavailable, match="the kubeconfig gave none"):
+        client.find("pods")
+    path.write_text("")  # As while a login rewrites it.
+    with pytest.raises(ClusterUnavailable, match="no usable credentials"):
+        client.find("pods")
+    path.write_text(json.dumps(config))
+    answer.write_text(json.dumps(credential))
+
+    assert client.find("pods") == []
+    with pytest.raises(api.Refused, match="cannot list"):
+        client.find("secrets")
+
+
+def test_a_gang_with_quota_for_one_of_its_pods_is_given_up(kube, tmp_path):
+    kube.kubectl("create", "quota", "one", "--hard=pods=1")
+    until(lambda: kube.get("quota")[0].get("status", {}).get("used"), pause=0.5)
+    values = kube.cluster(mounts=[{"path": str(tmp_path), "host_path": str(tmp_path)}])
+    cluster = KubernetesCluster("c", cluster_settings(values), tmp_path / "home")
+    made, store = Provenance(recipe="r", cluster="c"), Store(str(tmp_path / "store"))
+    task = Task(stage="tokenizer", version=1, key="k", params={}, layout=Layout(nodes=2), made=made)
+    limits = Compute(retries=1, startup_timeout="2s")
+
+    with pytest.raises(StageFailed, match=r"2 times in a row, only some .* exceeded quota"):
+        Supervisor(
+            store, task, limits, lambda _: cluster, stage_named("tokenizer"), Observer()
+        ).run()
+
+    assert kube.get("jobs,pods") == []

@@ -56,6 +56,10 @@ def test_only_gpu_pods_get_gpus_and_devices():
         pod_of(launch(layout), resources=resources)["containers"][0] for layout in (gang, None)
     )
 
+    assert [{"name": "WEIGHTLINE_EFA", "value": "1"} in each["env"] for each in (gpu, cpu)] == [
+        True,
+        False,
+    ]
     assert gpu["resources"] == {
         "requests": {"cpu": "32", "memory": "1073741824"},
         "limits": {"vpc.amazonaws.com/efa": "4", "memory": "1073741824", "nvidia.com/gpu": "8"},

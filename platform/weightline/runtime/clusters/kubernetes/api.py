@@ -14,6 +14,7 @@ from weightline.runtime.clusters.kubernetes.manifests import KubernetesSettings,
 
 _TIMEOUTS = (5, 30)
 _SECONDS_TO_WAKE = 60
+_SECONDS_BETWEEN_LOGINS = 10
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -30,7 +31,7 @@ class Api:
 
     def __init__(self, cluster_name: str, settings: KubernetesSettings, root: Path) -> None:
         self._name, self._settings, self._root = cluster_name, settings, root
-        self._away_at = float("-inf")
+        self._away_at = self._reloaded_at = float("-inf")
 
     @property
     def namespace(self) -> str:
@@ -75,7 +76,9 @@ class Api:
         group = "/apis/batch/v1" if resource == "jobs" else "/api/v1"
         return f"{group}/namespaces/{self.namespace}/{resource}"
 
-    def _request(self, method: str, path: str, body: Object | None, query: Object) -> bytes | None:
+    def _request(
+        self, method: str, path: str, body: Object | None, query: Object, may_reload: bool = True
+    ) -> bytes | None:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
@@ -107,8 +110,12 @@ class Api:
             if error.status == 404 and method != "POST":
                 return None
             reason = _server_words(error)
-            if error.status == 401:  # A token may have expired, so read it anew next time.
-                del self._connection
+            # When a token's plugin fails, the client only logs that, and goes on without a token.
+            if error.status == 401 or (error.status == 403 and '"system:anonymous"' in reason):
+                if may_reload and self._has_reloaded():
+                    return self._request(method, path, body, query, may_reload=False)
+                if error.status == 403:
+                    reason = "the kubeconfig gave none. If it has a token plugin, log in again"
                 raise ClusterUnavailable(
                     f"{self._name} refuses the credentials: {reason}"
                 ) from None
@@ -116,12 +123,27 @@ class Api:
                 raise ClusterUnavailable(f"{self.server} can't serve now: {reason}") from None
             raise Refused(f"cluster {self._name} refused: {reason}", error.status) from None
 
+    def _has_reloaded(self) -> bool:
+        """Read the credentials anew, unless that was just done: it may run a plugin."""
+        if time.monotonic() - self._reloaded_at < _SECONDS_BETWEEN_LOGINS:
+            return False
+        try:
+            self._connection = self._connect()
+        except InputError as error:  # It was usable before, and a login may be rewriting it.
+            raise ClusterUnavailable(str(error)) from None
+        finally:
+            self._reloaded_at = time.monotonic()
+        return True
+
     def _is_waking(self, reason: str) -> bool:
         """A server that has just restarted forbids everything until it has read its roles."""
         return " cannot " in reason and time.monotonic() - self._away_at < _SECONDS_TO_WAKE
 
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
+        return self._connect()
+
+    def _connect(self) -> tuple[Any, str]:
         from kubernetes import client, config
 
         logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)

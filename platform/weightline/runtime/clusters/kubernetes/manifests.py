@@ -16,11 +16,13 @@ from weightline.job.task import Derived
 from weightline.recipe.section import KeyProblems, Section, Strings, Variables
 from weightline.runtime.clusters.base import ClusterSettings, Launch, store_variables
 from weightline.runtime.clusters.shell import with_setup
+from weightline.runtime.worker.efa import EFA_VARIABLE
 
 Object = dict[str, Any]
 
 CONTAINER = "worker"
 GPU = "nvidia.com/gpu"
+EFA = "vpc.amazonaws.com/efa"
 SCRATCH = "/scratch"
 RESOURCE_NAMES = {"cpus": "cpu", "memory_bytes": "memory", "disk_bytes": "ephemeral-storage"}
 """By the fields of a layout."""
@@ -245,6 +247,9 @@ def _pod_of(launch: Launch, settings: KubernetesSettings) -> Object:
         "volumes": list(volumes.values()),
     }
     spec = merge(_given(pod), _addressed_to_ours(settings.pod_spec, settings.image))
+    worker = next(each for each in spec["containers"] if each["name"] == CONTAINER)
+    if str(worker.get("resources", {}).get("limits", {}).get(EFA, 0)) != "0":
+        worker["env"] = [*worker.get("env", []), {"name": EFA_VARIABLE, "value": "1"}]
     # Workers never call the API. Cloud identities are mounted apart from this token.
     spec = {**spec, "automountServiceAccountToken": spec.get("automountServiceAccountToken", False)}
     return _avoiding(spec, list(launch.avoid_hosts))
