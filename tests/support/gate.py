@@ -27,10 +27,11 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(gate.seconds_per_megabyte)
         if left:  # The client gave up, and the server would wait for the rest.
             return
+        self.body = b"".join(body)
         if answer := gate.answer(self):
             (status, content), headers = answer, {"Content-Length": len(answer[1])}
         else:
-            status, content, headers = self._forward(b"".join(body))
+            status, content, headers = self.forward()
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, value)
@@ -41,10 +42,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
 
-    def _forward(self, body):
+    def forward(self):
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.port)) as rig:
-            rig.request(self.command, self.path, body, headers)
+            rig.request(self.command, self.path, self.body, headers)
             response = rig.getresponse()
             content, headers = response.read(), dict(response.getheaders())
         if headers.pop("Transfer-Encoding", None):

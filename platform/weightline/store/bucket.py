@@ -5,7 +5,7 @@ fsspec's `isfile`, `isdir`, `walk` and `glob` take an outage for "not there", so
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +14,7 @@ from weightline.store import bucket_faults
 from weightline.store.bucket_faults import s3_code, status_of
 from weightline.store.disk import is_full_disk
 from weightline.store.filesystems import describe, open_filesystem
-from weightline.store.transfers import S3Transfer, download_from_gcs, upload_to_gcs
+from weightline.store.transfers import Download, S3Transfer, download_from_gcs, upload_to_gcs
 
 PROTOCOLS = ("s3", "gs", "gcs")
 
@@ -93,11 +93,23 @@ class Bucket:
     def copy(self, source: str, path: str) -> None:
         self._fs.cp_file(source, path)
 
-    def download(self, path: str, target: Path) -> str | None:
-        if self._protocol == "s3":
-            return S3Transfer(self._fs, path).download(target)
-        download_from_gcs(self._fs, path, target)
-        return None
+    def downloader(self, target: Path) -> Callable[[str], str | None]:
+        """Called again after an outage, it goes on from the parts that have arrived."""
+        download = Download(target)
+
+        def go_on(path: str) -> str | None:
+            while True:
+                before = download.size
+                try:
+                    if self._protocol == "s3":
+                        return S3Transfer(self._fs, path).download(download)
+                    return download_from_gcs(self._fs, path, download)
+                except Exception as error:
+                    is_cut = bucket_faults.is_outage(error, self._protocol)
+                    if download.size <= before or not is_cut:
+                        raise
+
+        return go_on
 
     def children(self, prefix: str) -> list[str]:
         names = {path[len(prefix) :].strip("/") for path in self._fs.ls(prefix, detail=False)}

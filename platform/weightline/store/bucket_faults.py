@@ -100,6 +100,11 @@ def classify(error: Exception, protocol: str) -> Fault:
     return _OUTAGE
 
 
+def is_outage(error: Exception, protocol: str) -> bool:
+    """Of the server or the network, and not a fault of a file on this machine."""
+    return not getattr(error, "filename", None) and classify(error, protocol) is _OUTAGE
+
+
 def _s3_response(error: BaseException) -> dict:
     response = getattr(error.__cause__ or error, "response", None)
     return response if isinstance(response, dict) else {}

@@ -9,17 +9,19 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from weightline.base.errors import DamagedFile, InputError, StoreError, StoreUnavailable
 from weightline.base.hashing import file_sha256, fingerprint
 from weightline.store import packs
-from weightline.store.disk import is_full_disk
+from weightline.store.disk import Disk, is_full_disk
 from weightline.store.filesystems import describe, is_url, open_filesystem
 from weightline.store.manifest import StoredFile
+from weightline.store.network_disks import can_pass, despite_hiccups, refresh
 from weightline.store.storage import Storage, in_parallel, is_bucket
+from weightline.store.web import download_from_hub, download_over_http
 
 DEFAULT_LIMIT = 50 * 10**9
 _VERSION_FIELDS = ("generation", "ETag", "etag", "Content-MD5", "Digest", "blob_id", "mtime")
@@ -29,6 +31,8 @@ _INDEXES_KEPT = 1024
 _UNTOUCHED_NS = 10**18
 # Trimming leaves this share free, so that small files don't each cost a scan of the folder.
 _SLACK = 0.01
+
+R = TypeVar("R")
 
 
 def remote_version(info: dict[str, Any]) -> str | None:
@@ -73,7 +77,7 @@ class FileCache:
         Open it soon: once this thread has fetched two more files, it may be evicted.
         """
         if in_place := self._in_place(file):
-            if not self._is_intact(in_place, file):
+            if not self._on_shared_disk(in_place, lambda: self._is_intact(in_place, file)):
                 raise self._mismatch(file)
             return in_place
         name = file.sha256 or fingerprint([file.pinned_at, file.version])
@@ -134,11 +138,29 @@ class FileCache:
         location = file.pinned_at or self._storage.uri(str(file.stored_at))
         return None if is_url(location) else Path(location)
 
+    def _on_shared_disk(self, path: Path | str, read: Callable[[], R]) -> R:
+        """Neither an old look at the folder nor an outage may pass for a damaged file."""
+
+        def once() -> R:
+            refresh(path)
+            try:
+                return despite_hiccups(read)()
+            except OSError as error:
+                if can_pass(error):
+                    raise Disk().explain(error, f"can't read {path}") from None
+                raise
+
+        return self._storage.outlasting_outages(once)
+
     def _from_pack(self, file: StoredFile) -> bytes | None:
         """A bucket's pack is downloaded once, and again only if that copy lacks the file."""
         stored_at, sha256 = str(file.stored_at), str(file.sha256)
         if self._storage.on_disk:
-            return self._member(self._storage.uri(stored_at), sha256)
+            path = self._storage.uri(stored_at)
+            with contextlib.suppress(OSError):  # The careful way is slower, and says what is wrong.
+                if (content := self._member(path, sha256)) is not None:
+                    return content
+            return self._on_shared_disk(path, lambda: self._member(path, sha256))
         name = packs.CACHED_AS + stored_at.rpartition("/")[2]
         if (content := self._member(f"{self._folder.path}/{name}", sha256)) is not None:
             return content
@@ -334,7 +356,12 @@ def _is_at(path: Path, descriptor: int) -> bool:
 def _copy_from_web(url: str, file: StoredFile, target: Path) -> bool:
     fs = open_filesystem(url, {})
     try:
-        fs.get_file(url, str(target))
+        if url.startswith("hf://"):
+            download_from_hub(fs.url(url), target)
+        elif url.startswith(("http://", "https://")):
+            download_over_http(fs, url, target)
+        else:
+            fs.get_file(url, str(target))
         return bool(file.sha256) or remote_version(fs.info(url)) == file.version
     except Exception as error:  # Each client has exception types of its own.
         # The HTTP client's `info` raises FileNotFoundError from any failure.

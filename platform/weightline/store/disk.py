@@ -2,16 +2,19 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import sqlite3
+import stat
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from weightline.base.errors import StoreError
+from weightline.base.errors import StoreError, StoreUnavailable
 from weightline.base.transferred import count_transferred
+from weightline.store.network_disks import DELETED_BUT_OPEN, can_pass, despite_hiccups, refresh
 
 _PIECE_BYTES = 2**20
 _BYTES_AT_ONCE = 256 * 2**20
@@ -31,59 +34,73 @@ def is_full_disk(error: BaseException) -> bool:
 class Disk:
     """Has the methods of `Bucket`."""
 
+    @despite_hiccups
     def read(self, path: str) -> bytes:
-        return Path(path).read_bytes()
+        return _fresh(path).read_bytes()
 
+    @despite_hiccups
     def read_start(self, path: str, size: int) -> bytes:
-        with self.open(path) as file:
+        with _fresh(path).open("rb") as file:
             return file.read(size)
 
+    @despite_hiccups
     def open(self, path: str) -> IO[bytes]:
-        return Path(path).open("rb")
+        return _fresh(path).open("rb")
 
+    @despite_hiccups
     def info(self, path: str) -> dict[str, Any]:
-        status, kind = Path(path).stat(), "directory" if Path(path).is_dir() else "file"
-        return {"type": kind, "size": status.st_size, "mtime": status.st_mtime}
+        return _info(_fresh(path))
 
+    @despite_hiccups
     def write(self, path: str, data: bytes) -> None:
-        _place(Path(path), lambda file: file.write_bytes(data), os.replace)
+        _place(_fresh(path), lambda file: file.write_bytes(data), os.replace)
 
+    @despite_hiccups
     def create(self, path: str, data: bytes) -> bool:
         try:
-            _place(Path(path), lambda file: file.write_bytes(data), os.link)
+            _place(_fresh(path), lambda file: file.write_bytes(data), os.link)
         except FileExistsError:
-            if not Path(path).exists():  # It is a file where a folder should be.
+            if not _fresh(path).exists():  # It is a file where a folder should be.
                 raise
             return False
         return True
 
+    @despite_hiccups
     def upload(self, source: Path, path: str) -> None:
-        _place(Path(path), lambda file: _copy(source, file, syncs=True), os.replace)
+        _place(_fresh(path), lambda file: _copy(source, file, syncs=True), os.replace)
 
     def copy(self, source: str, path: str) -> None:
-        self.upload(Path(source), path)
+        self.upload(_fresh(source), path)
 
-    def download(self, path: str, target: Path) -> None:
-        _copy(Path(path), target, syncs=False)
+    def downloader(self, target: Path) -> Callable[[str], None]:
+        return despite_hiccups(lambda path: _copy(_fresh(path), target, syncs=False))
 
+    @despite_hiccups
     def children(self, prefix: str) -> list[str]:
-        return [path.name for path in Path(prefix).iterdir() if path.suffix != ".partial"]
+        return [
+            path.name
+            for path in _fresh(prefix).iterdir()
+            if path.suffix != ".partial" and not DELETED_BUT_OPEN.fullmatch(path.name)
+        ]
 
+    @despite_hiccups
     def find(self, prefix: str) -> dict[str, dict[str, Any]]:
         def unless_gone(error: OSError) -> None:
             # A folder that can't be read must not look empty.
             if not self.is_missing(error):
                 raise error
 
+        refresh(prefix)
         found = {}
         for folder, _, names in os.walk(prefix, onerror=unless_gone):
-            for name in names:
+            for name in itertools.filterfalse(DELETED_BUT_OPEN.fullmatch, names):
                 with contextlib.suppress(FileNotFoundError):
-                    found[f"{folder}/{name}"] = self.info(f"{folder}/{name}")
+                    found[f"{folder}/{name}"] = _info(Path(folder, name))
         return found
 
+    @despite_hiccups
     def delete(self, path: str) -> None:
-        Path(path).unlink()
+        _fresh(path).unlink()
 
     def remove_empty_folders(self, prefix: str) -> None:
         for folder, _, _ in os.walk(prefix, topdown=False):
@@ -101,7 +118,23 @@ class Disk:
                 f"{failure}: it is read-only. Make it writable, or work in a copy of the project."
             )
         reason = getattr(error, "strerror", None) or error
+        if can_pass(error):
+            return StoreUnavailable(
+                f"{failure}: the disk or its server is not working ({reason}). "
+                "Check the mount, or try again later."
+            )
         return StoreError(f"{failure}: {reason}. Check the folder and its permissions.")
+
+
+def _fresh(path: str) -> Path:
+    refresh(path)
+    return Path(path)
+
+
+def _info(path: Path) -> dict[str, Any]:
+    status = path.stat()
+    kind = "directory" if stat.S_ISDIR(status.st_mode) else "file"
+    return {"type": kind, "size": status.st_size, "mtime": status.st_mtime}
 
 
 def _copy(source: Path, target: Path, syncs: bool) -> None:

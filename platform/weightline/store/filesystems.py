@@ -18,6 +18,8 @@ _HTTP_SECONDS = 60
 _CONNECT_SECONDS = 4
 _READ_SECONDS = 10
 _TRIES = 3
+# Ceph says nothing while it joins a large object's parts, or copies one.
+_JOIN_SECONDS = 1800
 
 
 def is_url(location: str) -> bool:
@@ -77,13 +79,24 @@ def _prompt_s3_class() -> type:
         # which would cut every slow upload off. `Bucket` sets the deadline of a write.
         context["read_timeout"] = 24 * 3600
 
+    def allow_time_to_join(context: dict[str, Any], **_: object) -> None:
+        context["read_timeout"] = _JOIN_SECONDS
+
+    allowances = {
+        **dict.fromkeys(["PutObject", "UploadPart"], allow_time_to_send),
+        **dict.fromkeys(
+            ["CompleteMultipartUpload", "CopyObject", "UploadPartCopy"], allow_time_to_join
+        ),
+    }
+
     class PromptS3FileSystem(S3FileSystem):
         retries = 1  # More would multiply botocore's.
 
         async def get_s3(self, bucket: str | None = None) -> Any:
             client = await super().get_s3(bucket)
-            for event in ("before-call.s3.PutObject", "before-call.s3.UploadPart"):
-                client.meta.events.register(event, allow_time_to_send, unique_id=event)
+            for operation, allow in allowances.items():
+                event = f"before-call.s3.{operation}"
+                client.meta.events.register(event, allow, unique_id=event)
             return client
 
     return PromptS3FileSystem

@@ -125,7 +125,7 @@ class Storage:
     def download(self, path: str, target: Path) -> str | None:
         """Returns as `upload` does. Raises FileNotFoundError if there is no such object."""
         target.parent.mkdir(parents=True, exist_ok=True)
-        return self._do("download", path, lambda full: self._backend.download(full, target))
+        return self._do("download", path, self._backend.downloader(target))
 
     def children(self, prefix: str) -> list[str]:
         """The names directly below a prefix, in order."""

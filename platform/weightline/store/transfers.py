@@ -3,7 +3,7 @@
 For S3 it sends the parts itself: the calling thread reads or writes and hashes while further parts
 travel. s3fs's `put` and `get` idle between batches, and leave the hash to a second pass. At
 1 Gbit/s they were 20% and 26% slower with parts of this size, and with their own took 1 GB of
-memory. `_call_s3` and `_put_file` are fsspec's names for coroutines.
+memory. `_call_s3`, `_cat_file` and `_put_file` are fsspec's names for coroutines.
 """
 
 import contextlib
@@ -11,6 +11,8 @@ import hashlib
 import itertools
 import math
 import mimetypes
+import time
+import uuid
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -18,12 +20,36 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from weightline.base.transferred import count_transferred
-from weightline.store.bucket_faults import s3_code
+from weightline.store.bucket_faults import is_outage, s3_code
 
 PART_BYTES = 16 * 2**20
 _MOST_PARTS = 10_000  # S3's limit.
+_GCS_PARTS_AT_ONCE = 4
+_MARK = "weightline-upload"
+_SECONDS_BETWEEN_COMPLETIONS = 2.0
 
 R = TypeVar("R")
+
+
+class Download:
+    """The start of an object, as far as it has arrived in `target`."""
+
+    def __init__(self, target: Path) -> None:
+        self.target = target
+        self.restart(None)
+
+    def restart(self, version: str | None) -> None:
+        self.version, self.size, self._digest = version, 0, hashlib.sha256()
+
+    def finish(self, parts: Generator[list[bytes], None, None]) -> str:
+        """Return the SHA-256 of the whole."""
+        with self.target.open("r+b" if self.size else "wb") as file, contextlib.closing(parts):
+            file.seek(self.size)
+            for piece in itertools.chain.from_iterable(parts):
+                file.write(piece)
+                self._digest.update(piece)
+                self.size += len(piece)
+        return self._digest.hexdigest()
 
 
 class S3Transfer:
@@ -44,7 +70,9 @@ class S3Transfer:
             self._call("put_object", Body=data, **headers)
             return hashlib.sha256(data).hexdigest()
 
-        upload = {"UploadId": self._call("create_multipart_upload", **headers)["UploadId"]}
+        mark = uuid.uuid4().hex
+        created = self._call("create_multipart_upload", Metadata={_MARK: mark}, **headers)
+        upload = {"UploadId": created["UploadId"]}
         part_bytes, digest = max(PART_BYTES, math.ceil(size / _MOST_PARTS)), hashlib.sha256()
 
         def requests() -> Iterator[Coroutine[Any, Any, dict[str, Any]]]:
@@ -58,32 +86,53 @@ class S3Transfer:
                 {"PartNumber": number, "ETag": answer["ETag"]}
                 for number, answer in enumerate(self._in_order(requests()), 1)
             ]
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
+            self._complete(mark, MultipartUpload={"Parts": parts}, **upload)
         except Exception:
             with contextlib.suppress(Exception):  # The first error says more.
                 self._call("abort_multipart_upload", **upload)
             raise
         return digest.hexdigest()
 
-    def download(self, target: Path) -> str:
+    def download(self, download: Download) -> str:
         """Return the SHA-256 of what was written."""
         try:
-            first = self._call("get_object", Range=_range_from(0))
+            first = self._call("get_object", Range=_range_from(download.size))
         except OSError as error:
             if s3_code(error) != "InvalidRange":
                 raise
+            if download.size:
+                download.restart(None)
+                return self.download(download)
             first = self._call("get_object")  # An empty object has no first byte.
+        if download.size and first.get("ETag") != download.version:
+            first["Body"].close()
+            download.restart(None)
+            return self.download(download)
+        download.version = first.get("ETag")
         size = int(first.get("ContentRange", "/0").rpartition("/")[2])
-        rest = map(self._part, range(PART_BYTES, size, PART_BYTES))
-        digest = hashlib.sha256()
-        with (
-            target.open("wb") as file,
-            contextlib.closing(self._in_order(itertools.chain([_body(first)], rest))) as parts,
-        ):
-            for piece in itertools.chain.from_iterable(parts):
-                file.write(piece)
-                digest.update(piece)
-        return digest.hexdigest()
+        rest = map(self._part, range(download.size + PART_BYTES, size, PART_BYTES))
+        return download.finish(self._in_order(itertools.chain([_body(first)], rest)))
+
+    def _complete(self, mark: str, **arguments: Any) -> None:
+        """A server goes on joining the parts after its proxy has given up on the request.
+
+        Asked again, it fails while it is at work, and knows no such upload once it is done.
+        """
+        deadline = time.monotonic() + (self._seconds or 0)
+        while True:
+            try:
+                self._call("complete_multipart_upload", **arguments)
+                return
+            except Exception as error:
+                is_gone = s3_code(error) == "NoSuchUpload"
+                try:
+                    if self._call("head_object")["Metadata"].get(_MARK) == mark:
+                        return
+                except Exception as unknown:
+                    is_gone = is_gone and s3_code(unknown) in ("403", "404")
+                if is_gone or not is_outage(error, "s3") or time.monotonic() > deadline:
+                    raise
+            time.sleep(_SECONDS_BETWEEN_COMPLETIONS)
 
     async def _part(self, start: int) -> list[bytes]:
         return await _body(await self._request("get_object", Range=_range_from(start)))
@@ -98,30 +147,36 @@ class S3Transfer:
         return answer
 
     def _in_order(self, requests: Iterable[Coroutine[Any, Any, R]]) -> Generator[R, None, None]:
-        """Their results, with a few under way at any time. That number bounds the memory."""
-        import asyncio  # A process with a store on disk never needs it.
+        return _in_order(requests, self._fs.loop, self._fs.max_concurrency, self._seconds)
 
-        under_way: deque[Future[R]] = deque()
 
-        def oldest() -> R:
-            result = under_way[0].result(self._seconds)
-            under_way.popleft()
-            return result
+def _in_order(
+    requests: Iterable[Coroutine[Any, Any, R]], loop: Any, at_once: int, seconds: float | None
+) -> Generator[R, None, None]:
+    """Their results, with a few under way at any time. That number bounds the memory."""
+    import asyncio  # A process with a store on disk never needs it.
 
-        try:
-            for request in requests:
-                under_way.append(asyncio.run_coroutine_threadsafe(request, self._fs.loop))
-                if len(under_way) >= self._fs.max_concurrency:
-                    yield oldest()
-            while under_way:
+    under_way: deque[Future[R]] = deque()
+
+    def oldest() -> R:
+        result = under_way[0].result(seconds)
+        under_way.popleft()
+        return result
+
+    try:
+        for request in requests:
+            under_way.append(asyncio.run_coroutine_threadsafe(request, loop))
+            if len(under_way) >= at_once:
                 yield oldest()
-        except Exception:
-            # A part that reaches the server during an abort can keep its upload alive.
-            wait(list(under_way)[1:], self._seconds)
-            raise
-        finally:
-            for future in under_way:
-                future.cancel()
+        while under_way:
+            yield oldest()
+    except Exception:
+        # A part that reaches the server during an abort can keep its upload alive.
+        wait(list(under_way)[1:], seconds)
+        raise
+    finally:
+        for future in under_way:
+            future.cancel()
 
 
 def upload_to_gcs(fs: Any, source: Path, path: str, seconds_per_part: float) -> None:
@@ -142,8 +197,25 @@ def upload_to_gcs(fs: Any, source: Path, path: str, seconds_per_part: float) -> 
     sync(fs.loop, put)
 
 
-def download_from_gcs(fs: Any, path: str, target: Path) -> None:
-    fs.get_file(path, str(target), callback=_counting(lambda: None))
+def download_from_gcs(fs: Any, path: str, download: Download) -> str | None:
+    """Return the SHA-256 of a large object. gcsfs itself would delete a download that is cut."""
+    info = fs.info(path)
+    size, generation = info["size"], info.get("generation")
+    # An object that the server unpacks on its way has no ranges.
+    if size <= PART_BYTES or info.get("contentEncoding"):
+        fs.get_file(path, str(download.target), callback=_counting(lambda: None), concurrency=1)
+        return None
+    if generation != download.version:
+        download.restart(generation)
+
+    async def part(start: int) -> list[bytes]:
+        end = min(size, start + PART_BYTES)
+        data = await fs._cat_file(path, start=start, end=end, generation=generation)
+        count_transferred(len(data))
+        return [data]
+
+    parts = map(part, range(download.size, size, PART_BYTES))
+    return download.finish(_in_order(parts, fs.loop, _GCS_PARTS_AT_ONCE, None))
 
 
 def _counting(on_progress: Callable[[], None]) -> Any:

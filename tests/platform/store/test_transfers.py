@@ -59,7 +59,7 @@ def test_a_transfer_outlasts_an_outage_in_its_middle(gate, folder, tmp_path):
     refusals.append(s3_error(404, "NoBackend"))
     fetched = FileCache(gate.store.storage, tmp_path / "cache").fetch(file)
 
-    assert len(outages) == 2
+    assert len(outages) == 1  # The download had got further, and so went on at once.
     assert bool(fetched.read_bytes() == (folder / "large").read_bytes())
 
 
@@ -91,3 +91,90 @@ def test_a_refused_upload_leaves_no_parts_to_pay_for(gate, s3_url, folder):
     )
     assert not open_ones.get("Uploads")
     assert seen[-4:] == ["PUT", "PUT", "PUT", "DELETE"]
+
+
+@pytest.fixture(params=["s3", "gcs"])
+def cut_gate(request, monkeypatch, folder):
+    """While `refuses()`, the third part of the object `large` does not come."""
+    monkeypatch.setattr("weightline.store.transfers.PART_BYTES", PART)
+    url = request.getfixturevalue(f"{request.param}_url")
+    with gate_before(request.getfixturevalue(f"{request.param}_rig")) as gate:
+        gate.direct, gate.starts = Store(url).storage, []
+        gate.direct.upload(folder / "large", "large")
+        gate.storage = Store(url, {"endpoint_url": gate.url}).storage
+
+        def answer(request):
+            if wanted := request.headers.get("Range"):
+                gate.starts.append(start := int(wanted[6:].partition("-")[0]) // PART)
+                # Neither client tries this status again by itself.
+                return start == 2 and gate.refuses() and s3_error(409, "Cut")
+
+        gate.answer = answer
+        yield gate
+
+
+@pytest.mark.parametrize(("cuts", "patience"), [(1, 0), (3, 30)])
+def test_a_cut_download_goes_on_from_the_parts_that_came(cut_gate, folder, cuts, patience):
+    cut_gate.refuses = lambda: cut_gate.starts.count(2) <= cuts
+    cut_gate.storage.patience, data = patience, (folder / "large").read_bytes()
+
+    digest = cut_gate.storage.download("large", folder / "copy")
+
+    assert [cut_gate.starts.count(part) for part in range(3)] == [1, 1, cuts + 1]
+    assert digest == hashlib.sha256(data).hexdigest()
+    assert bool((folder / "copy").read_bytes() == data)
+
+
+@pytest.mark.parametrize("size", [1, 3 * PART])
+def test_an_object_that_is_replaced_during_an_outage_is_not_mixed(cut_gate, folder, size):
+    outages, data = [], b"n" * size
+    cut_gate.refuses, cut_gate.storage.patience = lambda: not outages, 30
+    cut_gate.storage.on_outage = lambda _: outages.append(cut_gate.direct.write("large", data))
+
+    cut_gate.storage.download("large", folder / "copy")
+
+    assert bool((folder / "copy").read_bytes() == data)
+
+
+def is_completion(request):
+    return request.command == "POST" and "uploadId" in request.path
+
+
+def test_a_server_may_be_silent_while_it_joins_or_copies(gate, s3_url, folder, monkeypatch):
+    monkeypatch.setattr("weightline.store.filesystems._READ_SECONDS", 1)
+    storage, slow = Store(s3_url, {"endpoint_url": gate.url}).storage, []
+
+    def answer(request):
+        if is_completion(request) or "x-amz-copy-source" in request.headers:
+            slow.append(request.command)
+            time.sleep(1.3)
+
+    gate.answer = answer
+    storage.upload(folder / "large", "large")
+    storage.copy("large", "copy")
+
+    assert slow == ["POST", "PUT"]
+    assert storage.size("copy") == 3 * PART + 1
+
+
+@pytest.mark.parametrize("is_done", [True, False])
+def test_a_completion_that_loses_its_answer_sends_no_part_again(gate, folder, monkeypatch, is_done):
+    monkeypatch.setattr("weightline.store.transfers._SECONDS_BETWEEN_COMPLETIONS", 0)
+    storage, parts = gate.store.storage, []
+    storage.upload(folder / "large", "large")  # An earlier object must not pass for this one.
+    (folder / "large").write_bytes(data := b"n" * (PART + 1))
+    # After the work is done, a repeated request finds no upload.
+    failures = [s3_error(404, "NoSuchUpload") if is_done else s3_error(409, "InProgress")]
+
+    def answer(request):
+        parts.extend([request.path] * ("partNumber" in request.path))
+        if is_completion(request) and failures:
+            if is_done:
+                request.forward()
+            return failures.pop()
+
+    gate.answer = answer
+    storage.upload(folder / "large", "large")
+
+    assert len(parts) == 2
+    assert bool(storage.read("large") == data)
