@@ -88,7 +88,8 @@ def pruning_sensor(root: Path) -> dg.SensorDefinition:
         if context.instance.get_runs_count(under_way):
             return dg.SkipReason("A pruning run is under way.")
         claims = project_claims(project)
-        if not (due := [key for key in watched if survey(store, key, claims).removals]):
+        due = [key for key in watched if survey(store, key, claims, brief=True).removals]
+        if not due:
             return dg.SkipReason("Every checkpoint is kept.")
         return dg.RunRequest(
             run_key=uuid.uuid4().hex,  # Dagster never repeats a key, even after a failed run.

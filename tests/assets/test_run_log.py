@@ -10,6 +10,7 @@ from alembic.runtime.environment import EnvironmentContext
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from support.records import Records
 from weightline.engine.project import Project
 from weightline.job.events import Event, read_events
 from weightline.job.observer import Observer
@@ -17,6 +18,7 @@ from weightline.job.stage import StageRef
 from weightline.ml.objectives import OBJECTIVES
 from weightline.stages.reporting import training
 from weightline.stages.reporting.plots import plots_of
+from weightline.store.store import Store
 from weightline_assets.run_log import RunLog
 from weightline_jobs.cli.progress import Display
 
@@ -116,11 +118,13 @@ def test_ctrl_c_is_no_fault_of_a_display(tmp_path):
         run_log(Struck(), tmp_path)[0].note("one")
 
 
-def test_the_report_draws_the_numbers_that_can_be_drawn(monkeypatch):
+def test_the_report_draws_the_numbers_that_can_be_drawn(monkeypatch, tmp_path):
     losses = enumerate([3.0, math.nan, math.inf, -math.inf, 1.7e308, "odd", None, 2.0])
     events = as_read(*(("metrics", {"step": n, "values": {"loss": x}}) for n, x in losses))
-    monkeypatch.setattr(training, "attempts_behind", lambda *_: [None])
-    monkeypatch.setattr(training, "_events", lambda _: events)
+    attempt = Records(Store(str(tmp_path))).attempt("k")
+    lines = "".join(event.to_line() for event in events)
+    attempt.store.storage.write(attempt.chunk_path("events", 0, 0), lines.encode())
+    monkeypatch.setattr(training, "attempts_behind", lambda *_: [attempt])
 
     read = training.Curves.read(None, [])
 

@@ -12,6 +12,7 @@ from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
 from weightline.engine.lineage import current_artifact
 from weightline.engine.parallel import Occupant
+from weightline.job.curve_summary import CurveSummary
 from weightline.job.events import read_events
 from weightline.job.task import Job, Outcome, Result, Stop, Task
 from weightline.ml.data.pretraining.layout import Layout
@@ -54,6 +55,7 @@ READERS = {
     "tasks/*/outcome.json": Outcome,
     "tasks/*/claims/*": Claim,
     "tasks/*/machines/*": Machine,
+    "tasks/*/curves/*": CurveSummary,
     "tasks/*/events/*": None,
     "tasks/*/logs/*": None,
     "tasks/*/tracking/evaluations/*": Manifest,

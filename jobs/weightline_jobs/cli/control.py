@@ -1,8 +1,8 @@
 """`weightline logs` and `cancel`. They need only the store, so they work from any terminal."""
 
+import bisect
 import contextlib
 import time
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -19,12 +19,16 @@ from weightline.runtime import supervisor
 from weightline.runtime.lease import is_leased
 from weightline.stages import job_names
 from weightline.store.history import History, record_cancellation
+from weightline.store.storage import in_parallel
 from weightline_jobs.cli import options
 from weightline_jobs.cli.detach import is_running_detached
 from weightline_jobs.cli.output import print_json, printable, say
 
 # Between two stages of a run, nothing is live for a moment.
 _SECONDS_BETWEEN_STAGES = 3
+# Of each stage, without --all. A node that prints all the time sends 360 chunks in an hour.
+_NEWEST_CHUNKS = 1000
+_NEWEST_ATTEMPTS = 20
 
 
 def logs(
@@ -36,6 +40,9 @@ def logs(
     ],
     partition: options.Partition = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Of a long run too, print it from its start.")
+    ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
@@ -45,7 +52,7 @@ def logs(
     names = _names(project, recipe, partition)
     if stage and stage not in job_names():
         raise InputError(f"there is no stage {stage}. {suggest(stage, job_names())}")
-    clusters, reader = Clusters(project), _LogReader(as_json, names != [recipe])
+    clusters, reader = Clusters(project), _LogReader(as_json, names != [recipe], everything)
     busy_at = time.monotonic()
     while True:
         chosen = [each for name in names for each in _newest(project, name, partition, stage)]
@@ -54,13 +61,13 @@ def logs(
         ):
             busy_at = time.monotonic()
         for activity in chosen:
-            for attempt in _attempts_of(activity):
-                reader.read(attempt)
+            reader.read_up_to(activity.attempt)
         if not follow or time.monotonic() - busy_at > _SECONDS_BETWEEN_STAGES:
             break
         time.sleep(1)
     if as_json:
-        print_json({"attempts": list(reader.attempts.values())})
+        joined = [each | {"output": "".join(each["output"])} for each in reader.attempts.values()]
+        print_json({"attempts": joined, "whole": reader.is_whole})
     elif not reader.attempts:
         say(f"No job has run for {target} yet.")
 
@@ -138,24 +145,69 @@ def _is_live(activity: Activity, clusters: Clusters) -> bool:
     return leased or state_of(attempt, clusters) in ("running", "queued")
 
 
-def _attempts_of(activity: Activity) -> Iterator[Attempt]:
-    last = activity.attempt
-    return (a for a in attempts(last.store, last.key) if a.task.generation == last.task.generation)
+def _generation_of(last: Attempt) -> list[Attempt]:
+    """The attempts since the last `--fresh`, up to this one."""
+    tried = [each for each in attempts(last.store, last.key) if each.number < last.number]
+    first = bisect.bisect_left(tried, last.task.generation, key=lambda each: each.task.generation)
+    return [*tried[first:], last]
+
+
+def _log_lengths(attempt: Attempt) -> list[int]:
+    nodes = range(attempt.task.layout.all_nodes)
+    return in_parallel(lambda node: attempt.chunk_count("logs", node), nodes)
+
+
+def _within(lengths: list[int], most: int) -> int:
+    return sum(min(length, most) for length in lengths)
 
 
 class _LogReader:
-    def __init__(self, as_json: bool, names_recipes: bool) -> None:
-        self._as_json, self._names_recipes = as_json, names_recipes
+    def __init__(self, as_json: bool, names_recipes: bool, everything: bool) -> None:
+        self._as_json, self._names_recipes, self._everything = as_json, names_recipes, everything
         self._cursors: dict[str, Cursor] = {}
+        self._reached: dict[str, Attempt] = {}
         self.attempts: dict[str, dict[str, Any]] = {}
+        self.is_whole = True
 
-    def read(self, attempt: Attempt) -> None:
-        """Take what is new."""
+    def read_up_to(self, last: Attempt) -> None:
+        """Take what is new in a task."""
+        if reached := self._reached.get(last.key):
+            between = range(reached.number + 1, last.number)
+            chosen = [reached, *(Attempt(last.store, last.key, n) for n in between), last]
+        else:
+            chosen = _generation_of(last) if self._everything else self._the_end(last)
+        for attempt in {each.task.name: each for each in chosen}.values():
+            self._read(attempt)
+        self._reached[last.key] = last
+
+    def _the_end(self, last: Attempt) -> list[Attempt]:
+        """The newest attempts, with the cursors of the first moved past what is left out."""
+        tried, left, is_cut = _generation_of(last), _NEWEST_CHUNKS, False
+        chosen: list[Attempt] = []
+        for attempt in reversed(tried[-_NEWEST_ATTEMPTS:]):
+            chosen.insert(0, attempt)
+            lengths = _log_lengths(attempt)
+            if is_cut := sum(lengths) > left:
+                # The most that each node can have, where quiet nodes leave theirs to the others.
+                each = bisect.bisect(range(left + 1), left, key=lambda n: _within(lengths, n)) - 1
+                skipped = (max(0, length - each) for length in lengths)
+                self._cursors[attempt.task.name] = dict(enumerate(skipped))
+                break
+            left -= sum(lengths)
+        if is_cut or len(chosen) < len(tried):
+            self.is_whole = False
+            say(
+                f"This is the end of the output of {last.task.made.recipe}/{last.task.stage}. "
+                "Add --all for the whole of it."
+            )
+        return chosen
+
+    def _read(self, attempt: Attempt) -> None:
         task = attempt.task
         if task.name not in self.attempts:
             known: dict[str, Any] = {"recipe": task.made.recipe, "partition": task.made.partition}
             known |= {"stage": task.stage, "attempt": task.attempt, "job": task.name}
-            self.attempts[task.name] = known | {"outcome": None, "message": None, "output": ""}
+            self.attempts[task.name] = known | {"outcome": None, "message": None, "output": []}
             whose = f"{task.made.recipe}/" if self._names_recipes else ""
             name = label(whose + task.stage, task.made.partition)
             self._show(f"── {name}, attempt {task.attempt}, on {task.made.cluster}\n")
@@ -168,7 +220,7 @@ class _LogReader:
             text = "".join(
                 f"{prefix}{line}\n" for line in data.decode(errors="replace").splitlines()
             )
-            entry["output"] += text if self._as_json else ""
+            entry["output"] += [text] if self._as_json else []
             self._show(text)
         if outcome:
             entry |= {"outcome": outcome.cause, "message": outcome.message}

@@ -125,7 +125,8 @@ def prune(
                     add_policy(claims, resolver, name, key)
 
     def removable() -> list[Removal]:
-        return [r for key in sorted(keys) for r in pruning.survey(store, key, claims).removals]
+        surveys = (pruning.survey(store, key, claims, brief=True) for key in sorted(keys))
+        return [removal for found in surveys for removal in found.removals]
 
     if superseded:
         Superseded(project, unowned).release_claims(claims, keys)
@@ -256,7 +257,7 @@ def _current_key(resolver: Resolver, recipe: str) -> str | None:
     with contextlib.suppress(InputError, StoreUnavailable):  # The data need not be here.
         planned = make_plan(resolver, order)[-1]
         known = planned.manifest or planned.resolved
-        if known and pruning.complete_checkpoints(resolver.store, known.key):
+        if known and pruning.newest_checkpoint(resolver.store, known.key):
             return known.key
     return training_key(resolver, recipe)
 

@@ -20,7 +20,7 @@ from weightline.ml.evaluate.metrics import STDERR
 from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.recipe import Recipe
 from weightline.runtime.lease import building
-from weightline.runtime.pruning import complete_checkpoints
+from weightline.runtime.pruning import checkpoints_of
 from weightline.runtime.supervisor import Supervisor
 from weightline.stages import training_stage
 from weightline.stages.checkpoint_scores import STAGE
@@ -143,11 +143,17 @@ class _Scorer:
         self._sizes = {beside: self._size(beside) for beside in {False, not is_built}}
 
     def due(self) -> list[Checkpoint]:
-        saved = {each.step: each for each in complete_checkpoints(self._store, self._training.key)}
-        generation = next((each.generation for each in saved.values()), None)
-        if generation is None or generation == self._abandoned_generation:
+        checkpoints = checkpoints_of(self._store, self._training.key)
+        if checkpoints is None or checkpoints.generation == self._abandoned_generation:
             return []
-        return [saved[s] for s in self._schedule.due(saved, self._records.settled(generation))]
+        saves = [save for save in checkpoints.listed() if save.is_marked]
+        settled = self._records.settled(checkpoints.generation) if saves else []
+        while True:  # Only the markers of those that are due are read.
+            due = set(self._schedule.due((save.step for save in saves), settled))
+            found = {c.step: c for c in checkpoints.complete(s for s in saves if s.step in due)}
+            if not (damaged := due - found.keys()):
+                return list(found.values())
+            saves = [save for save in saves if save.step not in damaged]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

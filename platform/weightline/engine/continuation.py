@@ -27,7 +27,7 @@ from weightline.ml.train.strategies.choice import (
 )
 from weightline.recipe.compute import is_fsdp
 from weightline.runtime.pruning import Claims, checkpoints_to_keep, complete_checkpoints
-from weightline.stages.reporting.training import Curves
+from weightline.stages.reporting.training import every_logged_value
 from weightline.store.checkpoints import COPIED, EARLIER_CURVES, Checkpoint, Checkpoints
 from weightline.store.manifest import attachment_digest
 from weightline.store.storage import in_parallel
@@ -55,7 +55,7 @@ def continuation_of(
     if (last := last_attempt(store, training.key)) and (
         last.task.generation > 1
         or not last.outcome()
-        or any(each.attempt != COPIED for each in complete_checkpoints(store, training.key))
+        or any(each.attempt != COPIED for each in Checkpoints(store, last.key, 1).newest_first())
     ):
         return None
     digests = {role: each.digest for role, each in training.inputs.items()}
@@ -81,7 +81,7 @@ def take_over(store: Store, found: Continuation, task: Task, observer: Observer)
     if not (missing := [each for each in found.checkpoints if each.step not in present]):
         return
     tried = attempts(store, missing[0].key)
-    curves = Curves.of([each for each in tried if each.task.generation == missing[0].generation])
+    curves = every_logged_value([a for a in tried if a.task.generation == missing[0].generation])
     # Before the checkpoints, which would otherwise be scored again.
     for scores in CheckpointScores(store, missing[0].key).read(missing[0].generation):
         if scores.metrics and scores.step <= missing[-1].step:
@@ -179,9 +179,5 @@ def _is_needed_to_go_on(path: str, saved: Checkpoint) -> bool:
     return path != PROBE_FILE and not is_spare
 
 
-def _as_json(curves: Curves, last_step: int) -> bytes:
-    by_step: dict[int, dict[str, float]] = {}
-    for name, curve in curves.by_name.items():
-        for step in filter(lambda step: step <= last_step, curve):
-            by_step.setdefault(step, {})[name] = curve[step]
-    return json.dumps(sorted(by_step.items())).encode()
+def _as_json(curves: Mapping[int, dict[str, float]], last_step: int) -> bytes:
+    return json.dumps(sorted(each for each in curves.items() if each[0] <= last_step)).encode()

@@ -13,7 +13,7 @@ from weightline.engine.resolver import Resolver
 from weightline.engine.sizing import Sizer
 from weightline.job.stage import StageRef
 from weightline.job.task import Layout, Server, Task, attempts
-from weightline.runtime.pruning import complete_checkpoints
+from weightline.runtime.pruning import newest_checkpoint
 from weightline.runtime.supervisor import launch_of, numbered
 from weightline.stages import training_stage
 from weightline.stages.external.back_end import CommandBackEnd, ShownCommand
@@ -104,8 +104,8 @@ class DryRun:
         if decision.stage.trains:
             self._warn(*unused_keys(recipe))
             if decision.status == "build" and decision.key and not resolver.fresh:
-                saved = complete_checkpoints(resolver.store, decision.key)
-                resume_step = saved[-1].step if saved else None
+                saved = newest_checkpoint(resolver.store, decision.key)
+                resume_step = saved.step if saved else None
         dataset = resolver.provided(recipe.name, "dataset", training_stage())
         try:
             return decision.back_end.show(recipe, layout, dataset, resume_step)

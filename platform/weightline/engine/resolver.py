@@ -227,8 +227,8 @@ class Resolver:
         outcome = attempt and attempt.outcome()
         if not (parent and attempt and outcome and outcome.final and outcome.cause != "finished"):
             return None
-        saved = Checkpoints(self.store, training.key, attempt.task.generation).complete()
-        found = {each.step: each for each in saved}.get(parent.step or 0)
+        saved = Checkpoints(self.store, training.key, attempt.task.generation)
+        found = saved.newest(parent.step or 0)
         is_its_parent = parent.name == training.recipe.name and stage_named(by.stage).continues
         return saved_weights(attempt.task, found) if found and is_its_parent else None
 
@@ -252,7 +252,7 @@ class Resolver:
         if outcome and outcome.cause in ("bad_input", "diverged"):  # New data may be the cure.
             return None
         under_way = outcome is None or outcome.cause == "finished"
-        if under_way or Checkpoints(self.store, order.key, attempt.task.generation).complete():
+        if under_way or Checkpoints(self.store, order.key, attempt.task.generation).newest():
             return order
         return None
 

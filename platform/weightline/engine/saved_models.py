@@ -18,7 +18,7 @@ from weightline.job.saved_weights import publish_saved_weights, saved_weights, t
 from weightline.job.stage import StageRef
 from weightline.job.task import last_attempt
 from weightline.recipe.objective import TEACHER
-from weightline.runtime.pruning import complete_checkpoints
+from weightline.runtime.pruning import complete_checkpoints, newest_checkpoint
 from weightline.stages import training_stage
 from weightline.store.manifest import Manifest
 from weightline.store.store import use_manifest
@@ -73,17 +73,18 @@ def _weights_at(resolver: Resolver, name: str, step: int, key: str) -> Manifest:
     last = finished.metrics["steps"] if finished else None
     if finished and step == last:
         return finished
-    saved = {each.step: each for each in complete_checkpoints(store, key)}
+    saved = newest_checkpoint(store, key, step)
     attempt = last_attempt(store, key)
-    if attempt and step not in saved:  # It may have gone on from a training that has kept it.
+    if attempt and not saved:  # It may have gone on from a training that has kept it.
         for other in trainings_that_share(resolver, StageRef(name, stage), attempt.task, step):
-            if any(each.step == step for each in complete_checkpoints(store, other)):
+            if newest_checkpoint(store, other, step):
                 return _weights_at(resolver, name, step, other)
-    if step not in saved or not attempt:
-        steps = ", ".join(map(str, sorted({*saved, *filter(None, [last])})))
+    if not saved or not attempt:
+        others = (each.step for each in complete_checkpoints(store, key))
+        steps = ", ".join(map(str, sorted({*others, *filter(None, [last])})))
         choices = f"Name one that it has: {steps}." if steps else "It has saved none yet."
         raise InputError(f"{name} has no checkpoint of step {step}. {choices}")
-    weights = saved_weights(attempt.task, saved[step])
+    weights = saved_weights(attempt.task, saved)
     return use_manifest(store, stage, weights.key) or publish_saved_weights(store, weights)
 
 

@@ -192,7 +192,7 @@ class Sizer:
     def _has_run(self, decision: Decision) -> bool:
         """Then facts outweigh an estimate, which may have moved since."""
         earlier = attempts(self._resolver.store, decision.key) if decision.key else []
-        outcomes = (attempt.outcome() for attempt in earlier)
+        outcomes = (attempt.outcome() for attempt in reversed(earlier))
         return any(outcome is None or outcome.saved_progress for outcome in outcomes)
 
 

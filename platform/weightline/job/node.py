@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -111,9 +111,9 @@ class Recovery:
         """From now on, SIGTERM only sets `stop_requested`."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "stop_requested", True))
 
-    def candidates(self) -> list[Checkpoint]:
+    def candidates(self) -> Iterator[Checkpoint]:
         """Newest first."""
-        return self._node.checkpoints.complete()[::-1]
+        return self._node.checkpoints.newest_first()
 
     def fetch(
         self, checkpoint: Checkpoint, folder: Path, needed: Callable[[StoredFile], bool]

@@ -1,5 +1,6 @@
 """The records of one attempt at one stage, and where they lie in the store."""
 
+import bisect
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal, Self
@@ -20,6 +21,7 @@ from weightline.store.manifest import (
     StoredFile,
     now,
 )
+from weightline.store.storage import in_parallel
 from weightline.store.store import Store
 
 Cause = Literal[
@@ -237,12 +239,16 @@ class Outcome(Record):
 Cursor = dict[int, int]
 """For each node, how many chunks of a stream have been read."""
 
+_CHUNKS_BEFORE_READING_AHEAD = 4
+_MOST_CHUNKS_AHEAD = 32
+
 
 class Attempt:
     def __init__(self, store: Store, key: str, number: int) -> None:
         self.store, self.key, self.number = store, key, number
         self.prefix = f"{task_prefix(key)}/attempts/{number:06}"
         self._task: Task | None = None
+        self._outcome: Outcome | None = None
 
     @property
     def task(self) -> Task:
@@ -265,7 +271,11 @@ class Attempt:
 
     def outcome(self) -> Outcome | None:
         """None while the attempt may be running."""
-        return self.store.read(self.path("outcome.json"), Outcome)
+        return self._outcome or self.store.read(self.path("outcome.json"), Outcome)
+
+    def preload(self) -> None:
+        """Its task and outcome, which never change once they are written."""
+        self._task, self._outcome = self.store.read(self.path("task.json"), Task), self.outcome()
 
     def record(self, record: Task | Job | Stop | Result | Outcome) -> bool:
         """Each kind of record is written once. False if another process wrote it first."""
@@ -295,11 +305,35 @@ class Attempt:
         Chunks are numbered without gaps, so following a stream needs no listing.
         """
         for node in range(self.task.layout.all_nodes):
-            while data := self.store.storage.read(
-                self.chunk_path(stream, node, cursor.get(node, 0))
-            ):
+            for data in self.chunks_of(stream, node, cursor.get(node, 0)):
                 cursor[node] = cursor.get(node, 0) + 1
                 yield node, data
+
+    def chunks_of(self, stream: str, node: int, start: int) -> Iterator[bytes]:
+        """A reader that turns out to be far behind gets several at once."""
+        read, index = self.store.storage.read, start
+        while True:
+            if index - start < _CHUNKS_BEFORE_READING_AHEAD:
+                found = [read(self.chunk_path(stream, node, index))]
+            else:
+                ahead = range(index, index + min(index - start, _MOST_CHUNKS_AHEAD))
+                found = in_parallel(read, [self.chunk_path(stream, node, n) for n in ahead])
+            for data in found:
+                if not data:
+                    return
+                index += 1
+                yield data
+
+    def chunk_count(self, stream: str, node: int) -> int:
+        """By bisection: a month has 260,000, which a bucket would list a thousand at a time."""
+
+        def is_missing(index: int) -> bool:
+            return self.store.storage.size(self.chunk_path(stream, node, index)) is None
+
+        known, beyond = 0, 0
+        while not is_missing(beyond):
+            known, beyond = beyond + 1, 8 * beyond + 7
+        return bisect.bisect_left(range(beyond), True, lo=known, key=is_missing)
 
     def events(self, cursor: Cursor) -> Iterator[Event]:
         for _, data in self.chunks("events", cursor):
@@ -307,9 +341,9 @@ class Attempt:
 
     def latest(self, kind: Kind) -> Event | None:
         """The first node's newest event of a kind, if it is among its last few chunks."""
-        count = len(self.store.storage.children(self.path("events/0")))
-        recent = self.events(dict.fromkeys(range(self.task.layout.all_nodes), max(0, count - 5)))
-        return next((e for e in reversed(list(recent)) if e.kind == kind and e.node == 0), None)
+        recent = self.chunks_of("events", 0, max(0, self.chunk_count("events", 0) - 5))
+        events = [event for data in recent for event in read_events(data.splitlines())]
+        return next((event for event in reversed(events) if event.kind == kind), None)
 
 
 def task_prefix(key: str) -> str:
@@ -323,6 +357,12 @@ def attempts(store: Store, key: str) -> list[Attempt]:
     # On a disk, a writer that died can leave a folder without its record.
     if found and store.storage.size(found[-1].path("task.json")) is None:
         found.pop()
+    return found
+
+
+def read_attempts(store: Store, key: str) -> list[Attempt]:
+    """For a caller that looks at the task or outcome of each. There may be hundreds."""
+    in_parallel(Attempt.preload, found := attempts(store, key))
     return found
 
 

@@ -4,6 +4,7 @@ Policies and pins lie in the store, so that whoever prunes honours everyone's.
 """
 
 import collections
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
@@ -16,7 +17,7 @@ from weightline.base.processes import ProcessIdentity
 from weightline.job.checkpoint_scores import CheckpointScores
 from weightline.job.task import attempts, last_attempt
 from weightline.recipe.checkpoints import CheckpointPolicy
-from weightline.store.checkpoints import Checkpoint, Checkpoints, Save
+from weightline.store.checkpoints import Checkpoint, Checkpoints, Listed, Save
 from weightline.store.manifest import Record
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store, manifest_path
@@ -24,6 +25,10 @@ from weightline.store.store import Store, manifest_path
 R = TypeVar("R", bound=Record)
 
 _SAVE = re.compile(r"(checkpoints/[^/]+/(\d+)/step-(\d+)-attempt-(\d+))/")
+_MOST_LOSSES_REMEMBERED = 100_000
+
+_losses: dict[str, float] = {}
+"""By a checkpoint's URI. They only choose what is read, so a stale one can't cost a checkpoint."""
 
 
 class Policy(Record):
@@ -137,7 +142,7 @@ class Survey:
     key: str
     finished: bool = False
     complete: Sequence[Checkpoint] = ()
-    """Oldest first."""
+    """Oldest first. A brief survey may leave out some of those that are kept."""
     kept: Mapping[int, list[str]] = field(default_factory=dict)
     leftovers: Sequence[Removal] = ()
     """Saves that will never be finished, and earlier generations."""
@@ -150,7 +155,7 @@ class Survey:
 def prune(store: Store, keys: Iterable[str]) -> list[Removal]:
     """Remove what the recorded claims let go. Raises NotDeleted if something stays."""
     claims = Claims.read(store)
-    surveys = [survey(store, key, claims) for key in keys]
+    surveys = [survey(store, key, claims, brief=True) for key in keys]
     removed = remove_all(store, (each for found in surveys for each in found.removals))
     for found in surveys:
         if found.finished:
@@ -158,23 +163,27 @@ def prune(store: Store, keys: Iterable[str]) -> list[Removal]:
     return removed
 
 
-def survey(store: Store, key: str, claims: Claims) -> Survey:
-    """It changes nothing."""
+def survey(store: Store, key: str, claims: Claims, brief: bool = False) -> Survey:
+    """It changes nothing. `brief` is for a caller that wants only the removals."""
     if not (tried := attempts(store, key)):
         return Survey(key)
     # In this order: an attempt that had ended before the listings can't have added to them.
-    ended = {attempt.number for attempt in tried if attempt.outcome()}
     last = tried[-1]
+    # No attempt starts before the one before it has its outcome.
+    ended = {attempt.number for attempt in (tried if last.outcome() else tried[:-1])}
     finished = store.storage.size(manifest_path(last.task.stage, key)) is not None
-    marked = Checkpoints(store, key, last.task.generation).complete()
-    sizes = {entry.path: entry.size for entry in store.storage.walk(f"checkpoints/{key}")}
-
-    # One with a truncated file must not push a good one out.
-    complete = [c for c in marked if all(sizes.get(str(f.stored_at)) == f.size for f in c.files)]
-    # Until it has saved, a new attempt may be loading any of them: it skips what is damaged.
-    resuming = last.number not in ended and all(c.attempt != last.number for c in complete)
     policies = [policy.checkpoints for policy in claims.policies_of(key).values()]
     pins = [(pin.step, pin.child) for pin in claims.pins_of(key)]
+    checkpoints = Checkpoints(store, key, last.task.generation)
+    saves = checkpoints.listed()
+    if not (found := brief and _those_in_question(checkpoints, saves, policies, pins)):
+        found = checkpoints.complete(saves), _sizes(store, f"checkpoints/{key}")
+    marked, sizes = found
+
+    # One with a truncated file must not push a good one out.
+    complete = [each for each in marked if _is_whole(each, sizes)]
+    # Until it has saved, a new attempt may be loading any of them: it skips what is damaged.
+    resuming = last.number not in ended and all(c.attempt != last.number for c in complete)
     kept = checkpoints_to_keep(
         complete,
         policies,
@@ -191,6 +200,86 @@ def survey(store: Store, key: str, claims: Claims) -> Survey:
 
     leftovers = list(_leftovers(sizes, last.task.generation, ended, marked, awaits_replacement))
     return Survey(key, finished, complete, kept, leftovers)
+
+
+def _those_in_question(
+    checkpoints: Checkpoints,
+    saves: Sequence[Listed],
+    policies: Collection[CheckpointPolicy],
+    pins: Sequence[tuple[int, str]],
+) -> tuple[list[Checkpoint], dict[str, int]] | None:
+    """The markers and the files' sizes that decide what goes. None if that is most of them.
+
+    A step that is kept by its number matters only as one of the newest or best, since then it
+    takes another's place. Leaving one out can make a policy keep more, and never less.
+    """
+    store, key = checkpoints.store, checkpoints.key
+
+    def stays(save: Listed) -> bool:
+        return save.is_marked and _is_asked_for(save.step, policies, pins)
+
+    names = store.storage.children(f"checkpoints/{key}")
+    before = [int(name) for name in names if name.isdigit() and int(name) < checkpoints.generation]
+    copies = collections.Counter(save.step for save in saves if save.is_marked)
+    earlier = [save for each in before for save in Checkpoints(store, key, each).listed()]
+    earlier = [save for save in earlier if not stays(save) or save.step in copies]
+    # All the saves of one step are judged together.
+    copies.update(save.step for save in earlier)
+    alone = (save for save in saves if save.is_marked and copies[save.step] == 1)
+    staying = [save for save in alone if stays(save) or not policies]
+    others = set(saves).difference(staying)
+    if len(staying) <= len(others) + len(earlier):
+        return None
+
+    sizes = {f"{save.folder}.json": 0 for save in [*saves, *earlier] if save.is_marked}
+    # A listing takes time, so it may show a later save's marker and miss this one's.
+    unmarked = (f"{save.folder}.json" for save in others if not save.is_marked)
+    sizes |= {marker: 0 for marker in unmarked if store.storage.size(marker) is not None}
+    for each in in_parallel(lambda save: _sizes(store, save.folder), [*others, *earlier]):
+        sizes |= each
+    marked = {each.folder: each for each in checkpoints.complete(others)}
+
+    def whole_step(save: Listed) -> int | None:
+        if save.folder not in marked and (checkpoint := checkpoints.read(save)):
+            marked[save.folder] = checkpoint
+            sizes.update(_sizes(store, save.folder))
+        is_whole = save.folder in marked and _is_whole(marked[save.folder], sizes)
+        return save.step if is_whole else None
+
+    def read_first(count: int, ranked: Iterable[Listed]) -> None:
+        found: set[int | None] = {None}
+        for save in itertools.takewhile(lambda _: len(found) <= count, ranked):
+            found.add(whole_step(save))
+
+    counts = (max(each.keep_last, each.keep_after_finish or 0) for each in policies)
+    read_first(max(counts, default=1), reversed(staying))
+    if best := max((policy.keep_best for policy in policies), default=0):
+        read_first(best, _by_loss(checkpoints, staying))
+    return sorted(marked.values(), key=lambda each: (each.step, each.attempt)), sizes
+
+
+def _by_loss(checkpoints: Checkpoints, saves: Sequence[Listed]) -> list[Listed]:
+    """Those that have a validation loss, the best first. A process reads each marker once."""
+
+    def loss(save: Listed) -> float:
+        if (known := _losses.get(uri := checkpoints.store.storage.uri(save.folder))) is None:
+            metrics = found.metrics if (found := checkpoints.read(save)) else {}
+            known = _losses[uri] = metrics.get("validation_loss", math.nan)
+        return known
+
+    if len(_losses) > _MOST_LOSSES_REMEMBERED:
+        _losses.clear()
+    scored = zip(in_parallel(loss, saves), saves, strict=True)
+    ranked = sorted((value, -save.step, save) for value, save in scored if math.isfinite(value))
+    return [save for *_, save in ranked]
+
+
+def _sizes(store: Store, prefix: str) -> dict[str, int]:
+    return {entry.path: entry.size for entry in store.storage.walk(prefix)}
+
+
+def _is_whole(checkpoint: Checkpoint, sizes: Mapping[str, int]) -> bool:
+    return all(sizes.get(str(file.stored_at)) == file.size for file in checkpoint.files)
 
 
 def checkpoints_to_keep(
@@ -303,9 +392,18 @@ def _delete_folder(store: Store, prefix: str) -> None:
         raise StoreError(f"{store.storage.uri(left[0].path)} is still there after it was deleted")
 
 
-def complete_checkpoints(store: Store, key: str) -> list[Checkpoint]:
+def checkpoints_of(store: Store, key: str) -> Checkpoints | None:
+    """Those of the generation that the last attempt belongs to."""
     last = last_attempt(store, key)
-    return Checkpoints(store, key, last.task.generation).complete() if last else []
+    return Checkpoints(store, key, last.task.generation) if last else None
+
+
+def complete_checkpoints(store: Store, key: str) -> list[Checkpoint]:
+    return found.complete() if (found := checkpoints_of(store, key)) else []
+
+
+def newest_checkpoint(store: Store, key: str, step: int | None = None) -> Checkpoint | None:
+    return found.newest(step) if (found := checkpoints_of(store, key)) else None
 
 
 def watched_keys(store: Store) -> list[str]:

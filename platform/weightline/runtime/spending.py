@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from weightline.base.errors import StageFailed
-from weightline.job.task import Attempt, Layout, Outcome, Task, attempts
+from weightline.job.task import Attempt, Layout, Outcome, Task, read_attempts
 from weightline.recipe.recipe import SETTINGS_FILE, Recipe
 from weightline.store.checkpoints import Checkpoints
 from weightline.store.store import Store
@@ -46,7 +46,7 @@ class CostLimit:
 
     def spent(self, store: Store, key: str) -> float:
         """By the attempts that have ended, whichever run made them."""
-        ended = ((each.task, each.outcome()) for each in attempts(store, key))
+        ended = ((each.task, each.outcome()) for each in read_attempts(store, key))
         return sum(self._per_second(task) * end.timeline.held for task, end in ended if end)
 
     def affordable_seconds(self, store: Store, task: Task) -> float | None:
@@ -73,8 +73,8 @@ class CostLimit:
         return billed_units(task.layout) * price / 3600
 
     def _reason(self, store: Store, task: Task, spent: float) -> str:
-        saved = Checkpoints(store, task.key, task.generation).complete()
-        then = f"go on from step {saved[-1].step}" if saved else "start over: it saved no step"
+        saved = Checkpoints(store, task.key, task.generation).newest()
+        then = f"go on from step {saved.step}" if saved else "start over: it saved no step"
         return (
             f"it has cost {format_money(spent)} over all attempts, and compute.max_cost is "
             f"{format_money(self.amount)} ({self.place}). Raise that, and run it again to {then}."

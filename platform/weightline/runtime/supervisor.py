@@ -30,8 +30,8 @@ from weightline.job.task import (
     Shortage,
     Stop,
     Task,
-    attempts,
     last_attempt,
+    read_attempts,
     task_prefix,
 )
 from weightline.recipe.compute import Compute
@@ -319,7 +319,8 @@ class Supervisor:
     def _publish(self, attempt: Attempt) -> Manifest:
         task, result = attempt.task, attempt.result()
         assert result is not None
-        ours = (a for a in attempts(self.store, task.key) if a.task.generation == task.generation)
+        tried = read_attempts(self.store, task.key)
+        ours = (each for each in tried if each.task.generation == task.generation)
         outcomes = [outcome for each in ours if (outcome := each.outcome())]
         metrics = result.metrics | self.policy.attempt_metrics(result, outcomes)
         return publish(self.store, task, result.model_copy(update={"metrics": metrics}), outcomes)

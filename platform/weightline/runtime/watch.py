@@ -19,6 +19,7 @@ from weightline.runtime.clusters.base import EARLY_WARNING_SECONDS, Cluster, Sta
 from weightline.runtime.diagnosis import AttemptProgress, diagnose
 from weightline.runtime.lease import Lease
 from weightline.store.checkpoints import Checkpoints
+from weightline.store.storage import in_parallel
 
 # A longer gap between two looks is an outage or a sleeping laptop, and no fault of the workers.
 _LONGEST_COUNTED_GAP = 5.0
@@ -87,14 +88,16 @@ class Follower:
     def _skip_the_middle(self) -> None:
         """Heartbeats carry totals, so a job of days is known from its first and last chunks."""
         attempt = self.attempt
-        for node in range(attempt.task.layout.all_nodes):
+
+        def skip(node: int) -> bytes:
             for stream, cursor in (("events", self._events), ("logs", self._logs)):
-                count = len(attempt.store.storage.children(attempt.path(f"{stream}/{node}")))
-                cursor[node] = max(0, count - _RECENT_CHUNKS)
-            if self._events[node]:
-                first = attempt.store.storage.read(attempt.chunk_path("events", node, 0)) or b""
-                for event in read_events(first.splitlines()):
-                    self.progress.absorb(event)
+                cursor[node] = max(0, attempt.chunk_count(stream, node) - _RECENT_CHUNKS)
+            first = attempt.chunk_path("events", node, 0)
+            return (attempt.store.storage.read(first) if self._events[node] else None) or b""
+
+        for first in in_parallel(skip, range(attempt.task.layout.all_nodes)):
+            for event in read_events(first.splitlines()):
+                self.progress.absorb(event)
 
 
 class Watch:
@@ -182,8 +185,9 @@ class Watch:
     def _saved_step(self) -> int | None:
         """From the store, since a node that was killed may never have reported it."""
         task = self.attempt.task
-        complete = Checkpoints(self.attempt.store, task.key, task.generation).complete()
-        return max((each.step for each in complete if each.attempt == task.attempt), default=None)
+        checkpoints = Checkpoints(self.attempt.store, task.key, task.generation)
+        own = (save for save in reversed(checkpoints.listed()) if save.attempt == task.attempt)
+        return next((save.step for save in own if checkpoints.read(save)), None)
 
     def _settle(self) -> None:
         """A cluster learns why a node failed a moment after its agent has reported."""

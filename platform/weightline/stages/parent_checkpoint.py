@@ -2,7 +2,7 @@
 
 from weightline.job.saved_weights import training_key_of
 from weightline.recipe.recipe import Recipe
-from weightline.runtime.pruning import complete_checkpoints
+from weightline.runtime.pruning import complete_checkpoints, newest_checkpoint
 from weightline.store.manifest import Manifest, StoredFile
 from weightline.store.store import Store
 
@@ -13,9 +13,10 @@ def saved_files(
     """Those of the checkpoint that `model.from` names, or else why there are none."""
     assert recipe.model.parent
     parent, step = recipe.model.parent
-    saved = {each.step: each for each in complete_checkpoints(store, training_key_of(weights))}
-    if step and (checkpoint := saved.get(step)):
+    key = training_key_of(weights)
+    if step and (checkpoint := newest_checkpoint(store, key, step)):
         return checkpoint.files, None
+    saved = dict.fromkeys(each.step for each in complete_checkpoints(store, key))
     remaining = ", ".join(map(str, saved))
     choices = (
         f"The steps that remain: {remaining}. Name one, or use" if saved else "None remain. Use"

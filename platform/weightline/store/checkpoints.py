@@ -1,9 +1,11 @@
 """A training's checkpoints. One is complete only when its marker lists every file."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -16,6 +18,8 @@ COPIED = 0
 """The `attempt` of a checkpoint that was taken over from a training of another length."""
 EARLIER_CURVES = "earlier_curves.json"
 """In such a checkpoint: pairs of a step and its metrics."""
+
+_NAME = re.compile(r"step-(\d+)-attempt-(\d+)(\.json)?")
 
 
 class Save(Record):
@@ -55,6 +59,15 @@ class NodeFiles(Record):
     files: list[StoredFile]
 
 
+class Listed(NamedTuple):
+    """What a listing says of a save. Only reading its marker shows that it is complete."""
+
+    step: int
+    attempt: int
+    folder: str
+    is_marked: bool
+
+
 def checkpoint_folder(key: str, generation: int, step: int, attempt: int) -> str:
     return f"checkpoints/{key}/{generation}/step-{step:08}-attempt-{attempt}"
 
@@ -66,13 +79,27 @@ class Checkpoints:
         self.store, self.key, self.generation = store, key, generation
         self.prefix = f"checkpoints/{key}/{generation}"
 
-    def complete(self) -> list[Checkpoint]:
+    def listed(self) -> list[Listed]:
+        """Oldest first. It reads no marker, of which there may be thousands."""
+        found: dict[str, Listed] = {}
+        for match in filter(None, map(_NAME.fullmatch, self.store.storage.children(self.prefix))):
+            folder = f"{self.prefix}/{match[0].removesuffix('.json')}"
+            # A marker is listed after its folder.
+            found[folder] = Listed(int(match[1]), int(match[2]), folder, bool(match[3]))
+        return sorted(found.values())
+
+    def complete(self, among: Iterable[Listed] | None = None) -> list[Checkpoint]:
         """Oldest first."""
-        names = [
-            name for name in self.store.storage.children(self.prefix) if name.endswith(".json")
-        ]
-        found = in_parallel(lambda name: self._read(f"{self.prefix}/{name}"), names)
-        return sorted(filter(None, found), key=lambda each: (each.step, each.attempt))
+        saves = self.listed() if among is None else sorted(among)
+        return list(filter(None, in_parallel(self.read, saves)))
+
+    def newest_first(self, step: int | None = None) -> Iterator[Checkpoint]:
+        """The complete ones, or those of one step. Each is read only when it is asked for."""
+        saves = (each for each in reversed(self.listed()) if step in (None, each.step))
+        return filter(None, map(self.read, saves))
+
+    def newest(self, step: int | None = None) -> Checkpoint | None:
+        return next(self.newest_first(step), None)
 
     def upload(
         self, folder: Path, save: Save, attempt: int, node: int, nodes: int
@@ -126,7 +153,10 @@ class Checkpoints:
         self.store.storage.delete(checkpoint.marker)
         return self.store.storage.delete_tree(checkpoint.folder)
 
-    def _read(self, marker: str) -> Checkpoint | None:
+    def read(self, save: Listed) -> Checkpoint | None:
+        if not save.is_marked:
+            return None
+        marker = f"{save.folder}.json"
         try:
             found = self.store.read(marker, Checkpoint)
         except DamagedFile:  # A marker that can't be read vouches for nothing.

@@ -105,6 +105,9 @@ class Storage:
     def size(self, path: str) -> int | None:
         return info["size"] if (info := self.info(path)) else None
 
+    def entry(self, path: str) -> Entry | None:
+        return Entry(path, info["size"], _modified(info)) if (info := self.info(path)) else None
+
     def write(self, path: str, data: bytes) -> None:
         self._do("write", path, lambda full: self._backend.write(full, data))
 

@@ -13,7 +13,7 @@ from weightline.store.checkpoints import Checkpoints
 def as_earlier(last: Attempt, placement: Placement) -> Earlier:
     task, outcome = last.task, last.outcome()
     options = TrainingOptions.model_validate(task.options)
-    saved = Checkpoints(last.store, task.key, task.generation).complete()
+    saved = Checkpoints(last.store, task.key, task.generation).newest()
     never_fitted = outcome and outcome.final and outcome.cause == "out_of_memory"
 
     def resumes_under(name: str) -> bool:

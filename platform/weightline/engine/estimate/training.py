@@ -414,8 +414,7 @@ class _Training:
             return found.checkpoints[-1]
         if (last := self._last_attempt) is None:
             return None
-        saved = Checkpoints(last.store, last.key, last.task.generation).complete()
-        return next(reversed(saved), None)
+        return Checkpoints(last.store, last.key, last.task.generation).newest()
 
 
 def _kept_for_more_steps(strategy: Strategy) -> Literal["last", "earlier"] | None:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from weightline.base.errors import StoreError
+from weightline.engine.retention.task_listing import task_entries, task_size
 from weightline.job.task import last_attempt, task_prefix
 from weightline.runtime.lease import EXPIRY, cleaning, current_term, is_leased, keys_being_built
 from weightline.runtime.pruning import (
@@ -36,7 +37,7 @@ _ABANDONED_AFTER = 7 * 86400
 _REMOTE_RUN_SECONDS = 3600
 _OWNER = rf"(?:{PROJECTS}/[^/]+/)?"
 
-_PREFIXES = ("artifacts", "checkpoints", "tasks", PROJECTS, "recipes", "shared")
+_PREFIXES = ("artifacts", "checkpoints", PROJECTS, "recipes", "shared")
 _SMALL_PREFIXES = ("uses", "policies", "pins", "watched", "builders", "gc", "releases", "slots")
 _PARTIAL = re.compile(r"/\.[0-9a-f]{32}\.partial$")
 _PARTIAL_SECONDS = 3600
@@ -102,6 +103,7 @@ class _Sweep:
         listed = [
             e for prefix in (*_PREFIXES, *_SMALL_PREFIXES) for e in store.storage.walk(prefix)
         ]
+        listed += task_entries(store)
         self._partials = [entry for entry in listed if _PARTIAL.search(entry.path)]
         self._entries = [entry for entry in listed if not _PARTIAL.search(entry.path)]
         paths = (e.path for e in self._entries if is_manifest(e.path))
@@ -144,11 +146,13 @@ class _Sweep:
             if verdict := self._judge(entry.path, entry.modified):
                 sizes[verdict] += entry.size
         for (what, path, is_folder), size in sizes.items():
-            kind = TaskRecords if path.startswith("tasks/") else Removal
-            yield kind(what, path, size, is_folder)
+            if path.startswith("tasks/"):
+                yield TaskRecords(what, path, task_size(self._store, path.split("/")[1]))
+            else:
+                yield Removal(what, path, size, is_folder)
         claims = Claims.read(self._store)
         for key in self._needs.keys.intersection(self._store.storage.children("checkpoints")):
-            yield from survey(self._store, key, claims).leftovers
+            yield from survey(self._store, key, claims, brief=True).leftovers
         for entry in self._partials:
             if time.time() - entry.modified > _PARTIAL_SECONDS:
                 yield Removal("partial file", entry.path, entry.size, is_folder=False)
@@ -343,7 +347,7 @@ def _released(store: Store, paths: list[str]) -> Iterator[str]:
 
 def _silences(store: Store) -> dict[str, float]:
     """For each task, the seconds since any of its records was written."""
-    entries = sorted(store.storage.walk("tasks"), key=lambda entry: entry.modified)
+    entries = sorted(task_entries(store), key=lambda entry: entry.modified)
     return {entry.path.split("/")[1]: max(0.0, time.time() - entry.modified) for entry in entries}
 
 

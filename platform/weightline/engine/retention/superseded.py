@@ -152,7 +152,7 @@ def clean_superseded(
     trainings = {*store.storage.children("checkpoints"), *pinned}
     keys = sorted(superseded.release_claims(claims, trainings))
     if dry_run:
-        pruned = [each for key in keys for each in survey(store, key, claims).removals]
+        pruned = [each for key in keys for each in survey(store, key, claims, brief=True).removals]
         ignored = {*superseded.records(older_than), *claims.released}
         collected = collect(store, older_than, True, wanted, ignored)
     else:

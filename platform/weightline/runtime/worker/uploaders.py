@@ -15,6 +15,7 @@ from typing import Self
 
 from weightline.base.errors import StoreError
 from weightline.base.secrets import known_secrets, redact
+from weightline.job.curve_summary import Summarizer
 from weightline.job.events import Event, Reporter
 from weightline.job.node import Node
 from weightline.job.task import Attempt, Cause, Stop
@@ -24,6 +25,7 @@ from weightline.store.manifest import StoredFile
 
 MAX_CHUNK_BYTES = 4_000_000
 
+_CHUNKS_BETWEEN_SUMMARIES = 64
 _FINAL_PATIENCE = 60.0
 _SUPERVISORS_HEAD_START = 2.0
 
@@ -51,6 +53,8 @@ class EventUploader:
             _Stream("logs", OutputReader(node.output).read),
             _Stream("events", events.read),
         ]
+        self._curves = Summarizer(self._attempt, node.index)
+        self._summary_due_at = _CHUNKS_BETWEEN_SUMMARIES
         self._wake, self._asked = threading.Event(), threading.Event()
         self._shipping = threading.Lock()
         self._closing = False
@@ -67,12 +71,16 @@ class EventUploader:
         self._attempt.store.storage.patience = _FINAL_PATIENCE
         with self._shipping, contextlib.suppress(StoreError):
             self._ship(to_the_end=True)
+            if not self._curves.is_empty:
+                self._store_summary()
 
-    def flush(self) -> None:
-        """Ship what has been written so far, if the store answers."""
+    def flush(self, saved_step: int) -> None:
+        """Before a checkpoint: ship what has been written so far, if the store answers."""
         with self._shipping, contextlib.suppress(StoreError):
+            self._curves.saved(saved_step)
             for _ in range(2):  # The first round may only repeat a chunk that had failed.
                 self._ship(to_the_end=False)
+            self._store_summary()
 
     def ask_why(self) -> Cause | None:
         """Look for an order to stop now, without waiting long for a store that is down."""
@@ -122,10 +130,18 @@ class EventUploader:
             while stream.pending or self._refill(stream, to_the_end):
                 path = self._attempt.chunk_path(stream.name, self._node.index, stream.index)
                 self._attempt.store.storage.write(path, stream.pending)
+                if stream.name == "events":
+                    self._curves.absorb(stream.pending)
                 was_full = len(stream.pending) > MAX_CHUNK_BYTES / 2
                 stream.index, stream.pending = stream.index + 1, b""
                 if not (to_the_end or was_full):
                     break
+        if self._curves.chunks >= self._summary_due_at:
+            self._store_summary()
+
+    def _store_summary(self) -> None:
+        self._summary_due_at = self._curves.chunks + _CHUNKS_BETWEEN_SUMMARIES
+        self._curves.store()
 
     def _refill(self, stream: _Stream, to_the_end: bool) -> bool:
         text = redact(stream.read(to_the_end).decode(errors="replace"), self._secrets)
@@ -167,7 +183,7 @@ class CheckpointUploader:
         node, folder = self._node, note.with_suffix("")
         save = Save.model_validate_json(note.read_bytes())
         # The steps before a checkpoint are never redone, so their metrics must not be lost.
-        self._events.flush()
+        self._events.flush(save.step)
         files, completed = node.checkpoints.upload(
             folder, save, node.task.attempt, node.index, node.task.layout.nodes
         )

@@ -49,7 +49,7 @@ def restore_newest(
 ) -> tuple[Run, Checkpoint | None]:
     candidates = recovery.candidates()
     if adapter.overruns_final_checkpoint:
-        candidates.sort(key=lambda each: each.step == each.metrics.get("last_step"))
+        candidates = _final_ones_last(candidates)
     for checkpoint in candidates:
         try:
             return restore(checkpoint, adapter, run, work, recovery), checkpoint
@@ -57,6 +57,16 @@ def restore_newest(
             work.report.warn(f"Skipping the checkpoint of step {checkpoint.step}: {error}")
             recovery.discard(checkpoint)
     return run, None
+
+
+def _final_ones_last(candidates: Iterator[Checkpoint]) -> Iterator[Checkpoint]:
+    final = []
+    for each in candidates:
+        if each.step == each.metrics.get("last_step"):
+            final.append(each)
+        else:
+            yield each
+    yield from final
 
 
 class Saves:

@@ -113,7 +113,7 @@ class CommandWeights(CommandBackEnd):
 
     def check_resume(self, task: Task, store: Store) -> None:
         adapter, workers = adapter_named(task.params.get("adapter")), task.layout.world_size
-        for saved in Checkpoints(store, task.key, task.generation).complete()[-1:]:
+        if saved := Checkpoints(store, task.key, task.generation).newest():
             paths = [file.path for file in saved.files]
             if saved.world_size != workers and adapter.needs_same_ranks(paths):
                 raise InputError(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weightline import __version__
 from weightline.base.units import format_bytes, format_count, format_duration
 from weightline.job.build_context import Artifact, BuildContext
-from weightline.job.task import Attempt, attempts
+from weightline.job.task import Attempt, read_attempts
 from weightline.ml.evaluate.metrics import PER_TOKEN, scores_beside
 from weightline.ml.models.heads import NEW_HEAD
 from weightline.ml.objectives import OBJECTIVES
@@ -239,7 +239,7 @@ def _training(weights: Artifact) -> tuple[list[Plot], list[Section]]:
     from weightline.stages.reporting.plots import plots_of
 
     manifest = weights.manifest
-    tried = attempts(weights.records, manifest.key)
+    tried = read_attempts(weights.records, manifest.key)
     curves = Curves.read(manifest, tried)
     plots = plots_of(curves, OBJECTIVES[manifest.params["objective"]])
     return plots, [
@@ -255,7 +255,7 @@ def _uses(
     for role, other in others.items():
         jobs.setdefault(other.manifest.key, (Cell("evaluation", f"of the {role}"), other.manifest))
     for label, manifest in jobs.values():
-        tried = attempts(work.inputs["evaluation"].records, manifest.key)
+        tried = read_attempts(work.inputs["evaluation"].records, manifest.key)
         yield from uses_of(label, manifest, tried, work.options["prices"])
 
 

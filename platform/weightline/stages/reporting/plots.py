@@ -12,12 +12,14 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from weightline.base.units import format_count
+from weightline.job.curve_summary import Span
 from weightline.ml.objectives.base import Objective, Plots
 from weightline.stages.reporting.page import Plot
-from weightline.stages.reporting.training import Curve, Curves, thinned
+from weightline.stages.reporting.training import Curves, thinned
 
 _MOST_POINTS = 300
 _FEW_POINTS = 25
+_FEW_RESUMES = 20
 _COLOURS = ["#2563c9", "#e08a1e", "#3aa6a0", "#9a6fd0", "#c9486b", "#5d6778"]
 _QUIET, _LINE = "#5d6778", "#e1e5ec"
 _STYLE = {
@@ -41,7 +43,7 @@ def plots_of(curves: Curves, objective: Objective) -> list[Plot]:
     with matplotlib.rc_context(defaults | _STYLE):  # type: ignore[arg-type]
         for title, names in _wanted(curves, objective).items():
             lines = {
-                label: curve for label, name in names.items() if (curve := curves.by_name.get(name))
+                label: curve for label, name in names.items() if (curve := curves.spans.get(name))
             }
             if lines:
                 drawn.append(Plot(title, _draw(title, lines, curves.resumed_at)))
@@ -56,7 +58,7 @@ def _wanted(curves: Curves, objective: Objective) -> Plots:
     }
 
 
-def _draw(title: str, lines: Mapping[str, Curve], resumed_at: Sequence[int]) -> bytes:
+def _draw(title: str, lines: Mapping[str, Sequence[Span]], resumed_at: Sequence[int]) -> bytes:
     figure = Figure(figsize=(4.4, 2.4), dpi=180)
     # Fixed margins line the plots up, and spare a layout pass that would double the time.
     axes = figure.add_axes((0.125, 0.17, 0.85, 0.69))
@@ -67,10 +69,11 @@ def _draw(title: str, lines: Mapping[str, Curve], resumed_at: Sequence[int]) -> 
         steps, means, least, greatest = zip(*thinned(curve, _MOST_POINTS), strict=True)
         marker = "o" if len(steps) <= _FEW_POINTS else ""
         handles += axes.plot(steps, means, color=colour, lw=1.2, marker=marker, markersize=2.8)
-        if len(steps) < len(curve):
+        if len(steps) < sum(span.values for span in curve):
             axes.fill_between(steps, least, greatest, color=colour, alpha=0.2, lw=0)
+    height = 1 if len(resumed_at) <= _FEW_RESUMES else 0.05  # Hundreds would hide the curve.
     for step in resumed_at:
-        axes.axvline(step, color=_QUIET, lw=0.8, linestyle=":")
+        axes.axvline(step, ymax=height, color=_QUIET, lw=0.8, linestyle=":")
     if list(lines) != ["training"]:
         axes.legend(handles, list(lines), loc="best" if len(lines) > 2 else _free_corner(lines))
     if title in ("Learning rate", "Tokens per second"):
@@ -86,9 +89,9 @@ def _draw(title: str, lines: Mapping[str, Curve], resumed_at: Sequence[int]) -> 
     return _png(figure)
 
 
-def _free_corner(lines: Mapping[str, Curve]) -> Literal["upper right", "lower right"]:
+def _free_corner(lines: Mapping[str, Sequence[Span]]) -> Literal["upper right", "lower right"]:
     curve = next(iter(lines.values()))
-    return "lower right" if curve[max(curve)] > curve[min(curve)] else "upper right"
+    return "lower right" if curve[-1].least > curve[0].least else "upper right"
 
 
 def _tick(value: float) -> str:

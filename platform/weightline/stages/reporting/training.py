@@ -1,12 +1,13 @@
 """The report's account of a training: its curves, its speed, and where its time went."""
 
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from weightline.base.units import format_count, format_duration
-from weightline.job.events import Event, read_events
+from weightline.job.curve_summary import Span, Summarizer, coarsened, curve_events, drawable
 from weightline.job.task import Attempt
 from weightline.ml.objectives import OBJECTIVES
 from weightline.stages.reporting.page import Block, Facts, Note, Plot, Plots, Shares
@@ -16,37 +17,57 @@ from weightline.store.storage import in_parallel
 Curve = dict[int, float]
 """Values by step."""
 
-_CHUNKS_AT_ONCE = 1000
-_LARGEST_DRAWN = 1e100  # Sums and axes overflow before the values themselves do.
-
 
 @dataclass
 class Curves:
-    by_name: dict[str, Curve] = field(default_factory=dict)
+    spans: dict[str, list[Span]] = field(default_factory=dict)
     resumed_at: list[int] = field(default_factory=list)
 
     @classmethod
     def read(cls, weights: Manifest, attempts: Sequence[Attempt]) -> Self:
         """Of the steps that made these weights: not those that a restart lost or `--fresh` left."""
-        return cls.of(attempts_behind(weights, attempts))
+        behind = attempts_behind(weights, attempts)
 
-    @classmethod
-    def of(cls, attempts: Sequence[Attempt]) -> Self:
-        curves = cls()
-        for attempt in attempts:
-            for event in _events(attempt):
-                if event.kind == "training":
-                    curves._go_back_to(event.data["resumed_from_step"])
-                elif event.kind == "metrics":
-                    for name, value in event.data["values"].items():
-                        if abs(value) < _LARGEST_DRAWN:  # NaN is not.
-                            curves.by_name.setdefault(name, {})[event.data["step"]] = value
-        return curves
+        def summaries(attempt: Attempt) -> list[Summarizer]:
+            return [Summarizer.stored(attempt, node) for node in _logging_nodes(attempt)]
 
-    def _go_back_to(self, step: int) -> None:
-        for name, curve in self.by_name.items():
-            self.by_name[name] = {at: value for at, value in curve.items() if at <= step}
-        self.resumed_at = [at for at in self.resumed_at if at < step] + [step] * (step > 0)
+        def start(nodes: list[Summarizer]) -> float:
+            return next((step for each in nodes if (step := each.start()) is not None), math.inf)
+
+        stored = in_parallel(summaries, behind)
+        starts = in_parallel(start, stored)
+        # An attempt's steps count up to the earliest that any later attempt went back to.
+        ends = list(itertools.accumulate(reversed(starts), min, initial=math.inf))[-2::-1]
+        parts = [(each, end) for nodes, end in zip(stored, ends, strict=False) for each in nodes]
+        # By their steps, so that one which is reported again replaces the earlier.
+        spans: dict[str, dict[tuple[int, int], Span]] = {}
+        for part in in_parallel(lambda pair: pair[0].through(pair[1]), parts):
+            for name, own in part.items():
+                spans.setdefault(name, {}).update({(s.first, s.last): s for s in own})
+        resumed_at = [int(at) for at, end in zip(starts, ends, strict=False) if 0 < at < end]
+        return cls({name: coarsened(each.values()) for name, each in spans.items()}, resumed_at)
+
+    @property
+    def by_name(self) -> dict[str, Curve]:
+        """In a long training, each value is the mean of a span."""
+        return {
+            name: {(span.first + span.last) // 2: span.total / span.values for span in spans}
+            for name, spans in self.spans.items()
+        }
+
+
+def every_logged_value(attempts: Sequence[Attempt]) -> dict[int, dict[str, float]]:
+    """By step, without those that a restart lost. Unlike `Curves`, it reads all the events."""
+    logged: dict[int, dict[str, float]] = {}
+    for attempt in attempts:
+        chunks = (attempt.chunks_of("events", node, 0) for node in _logging_nodes(attempt))
+        for event in (e for each in chunks for chunk in each for e in curve_events(chunk)):
+            if event.kind == "training":
+                start = event.data["resumed_from_step"]
+                logged = {step: values for step, values in logged.items() if step <= start}
+            elif values := drawable(event):
+                logged.setdefault(event.data["step"], {}).update(values)
+    return logged
 
 
 def attempts_behind(weights: Manifest, attempts: Sequence[Attempt]) -> list[Attempt]:
@@ -60,32 +81,20 @@ def attempts_behind(weights: Manifest, attempts: Sequence[Attempt]) -> list[Atte
     ]
 
 
-def thinned(curve: Curve, most: int) -> list[tuple[float, float, float, float]]:
+def thinned(spans: Sequence[Span], most: int) -> list[tuple[float, float, float, float]]:
     """At most `most` runs of steps: their middle, mean, least and greatest. No spike is lost."""
-    steps = sorted(curve)
-    count = min(most, len(steps))
-    runs = (steps[len(steps) * n // count : len(steps) * (n + 1) // count] for n in range(count))
+    count = min(most, len(spans))
+    runs = (spans[len(spans) * n // count : len(spans) * (n + 1) // count] for n in range(count))
     return [
-        (statistics.fmean(run), statistics.fmean(values), min(values), max(values))
-        for run in runs
-        if (values := [curve[step] for step in run])
+        ((run.first + run.last) / 2, run.total / run.values, run.least, run.greatest)
+        for run in map(Span.joined, runs)
     ]
 
 
-def _events(attempt: Attempt) -> Iterator[Event]:
-    """A week leaves tens of thousands of chunks, mostly heartbeats."""
-    storage, task = attempt.store.storage, attempt.task
-    # Our own trainer logs on the first node. Megatron, for one, logs on the last.
-    nodes = sorted({0, task.layout.nodes - 1}) if "command" in task.params else [0]
-    paths = [
-        attempt.chunk_path("events", node, index)
-        for node in nodes
-        for index in range(len(storage.children(attempt.path(f"events/{node}"))))
-    ]
-    for start in range(0, len(paths), _CHUNKS_AT_ONCE):
-        for chunk in in_parallel(storage.read, paths[start : start + _CHUNKS_AT_ONCE]):
-            lines = (chunk or b"").splitlines()
-            yield from read_events(n for n in lines if b'"metrics"' in n or b'"training"' in n)
+def _logging_nodes(attempt: Attempt) -> list[int]:
+    """Our own trainer logs on the first node. Megatron, for one, logs on the last."""
+    task = attempt.task
+    return sorted({0, task.layout.nodes - 1}) if "command" in task.params else [0]
 
 
 _RESULTS: dict[str, tuple[str, Callable[[Any], str]]] = {

@@ -11,6 +11,7 @@ from PIL import Image
 
 from support.finished import SCORES, Finished
 from support.ui import browser_page
+from weightline.job.curve_summary import Span
 from weightline.job.task import attempts
 from weightline.ml.evaluate.metrics import mean_of
 from weightline.stages.reporting.page import Banner, Cell, Exchange, Page, Reply, Sample, Section
@@ -128,12 +129,13 @@ def test_curves_hold_the_steps_that_made_the_weights(finished):
 
     curves = Curves.read(weights, attempts(finished.store, weights.key))
 
-    assert curves == Curves({"loss": {1: 4, 2: 3, 3: 2}, "validation_loss": {}}, resumed_at=[2])
+    assert (curves.by_name, curves.resumed_at) == ({"loss": {1: 4, 2: 3, 3: 2}}, [2])
 
 
 @given(st.dictionaries(st.integers(1, 10**6), st.floats(-1e9, 1e9), min_size=1), st.integers(1, 9))
 def test_a_thinned_curve_is_short_and_keeps_its_extremes(curve, most):
-    steps, _, least, greatest = zip(*thinned(curve, most), strict=True)
+    spans = [Span(step, step, 1, x, x, x) for step, x in sorted(curve.items())]
+    steps, _, least, greatest = zip(*thinned(spans, most), strict=True)
 
     assert len(steps) == min(most, len(curve)) and list(steps) == sorted(steps)
     assert (min(least), max(greatest)) == (min(curve.values()), max(curve.values()))

@@ -48,7 +48,8 @@ def fetch_checkpoint(work: BuildContext, peers: Peers, folder: Path) -> Checkpoi
         return None
     rank_info = work.rank_info
     ranks = range(rank_info.rank, rank_info.rank + int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-    for checkpoint in peers.from_rank_0(recovery.candidates() if rank_info.rank == 0 else []):
+    candidates = recovery.candidates() if rank_info.rank == 0 else iter(())
+    while checkpoint := peers.from_rank_0(next(candidates, None)):
         damaged = False
         try:
             if rank_info.local_rank == 0:

@@ -19,6 +19,7 @@ from weightline.store.checkpoints import Checkpoint
 from weightline.store.manifest import Metrics
 
 _LOSSES_AVERAGED = 10
+_LOGS_KEPT_AT_EACH_END = 250
 # Ranks add up 64-bit integers, which the FLOPs of a large step would overflow.
 _FLOPS_PER_COUNT = 1000
 
@@ -60,6 +61,7 @@ class TrainingMetrics(TrainerCallback):
             control.should_log = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        shorten_history(state.log_history)
         if "train_runtime" in logs or not state.is_world_process_zero:
             return
         values = {
@@ -112,6 +114,16 @@ class TrainingMetrics(TrainerCallback):
             return compute_loss(model, inputs, *args, **kwargs)
 
         self._trainer.training_step, self._trainer.compute_loss = advancing, counting
+
+
+def shorten_history(history: list[dict[str, Any]]) -> None:
+    """The trainer writes it into every checkpoint. Results need only its ends; events have all."""
+    if len(history) > 8 * _LOGS_KEPT_AT_EACH_END:
+        kept: set[int] = set()
+        for of_training in (True, False):  # Frequent validation must not push out the losses.
+            places = [n for n, entry in enumerate(history) if ("loss" in entry) == of_training]
+            kept.update(places[:_LOGS_KEPT_AT_EACH_END], places[-_LOGS_KEPT_AT_EACH_END:])
+        history[:] = [history[n] for n in sorted(kept)]
 
 
 class Utilization:

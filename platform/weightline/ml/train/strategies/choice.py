@@ -156,9 +156,9 @@ def _generated(name: str, on_gpu: bool) -> dict[str, Any]:
 
 
 def check_layout_can_resume(task: Task, store: Store) -> None:
-    if not (complete := Checkpoints(store, task.key, task.generation).complete()):
+    if not (saved := Checkpoints(store, task.key, task.generation).newest()):
         return
-    saved, strategy, workers = complete[-1], task.options["strategy"], task.layout.world_size
+    strategy, workers = task.options["strategy"], task.layout.world_size
     # Of its own last checkpoint, only the model is read.
     is_loaded = saved.step < task.params["max_steps"] or saved.attempt == COPIED
     if is_loaded and not can_resume(saved, strategy, workers, task.params):
