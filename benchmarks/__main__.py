@@ -18,6 +18,7 @@ NAMES = (
     "streaming",
     "restart",
     "overhead",
+    "month",
     "scoring",
     "exporting",
     "goodput",
