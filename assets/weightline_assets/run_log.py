@@ -18,6 +18,7 @@ from weightline.job.task import Outcome, Task
 
 _SECONDS_BETWEEN_PROGRESS = 10
 _SECONDS_BETWEEN_OBSERVATIONS = 30
+_LONGEST_PAUSE = 600
 _NO_RUN = ""
 _LONGEST_OUTPUT = 20_000
 _FIGURES = {"loss": ", loss {:.4f}", "tokens_per_second": ", {:,.0f} tokens/s"}
@@ -31,6 +32,7 @@ class RunLog(Observer):
     ) -> None:
         self._notifier = Notifier(project, context.run_id, self.warn)
         self._context, self._terminal = context, terminal
+        self._began = time.monotonic()
         self._logged_at = float("-inf")
         self._observed_at = float("-inf")
         self._latest = ""
@@ -86,7 +88,7 @@ class RunLog(Observer):
         elif event.kind == "checkpoint":
             self._context.log.info(f"Stored the checkpoint of step {data['step']}.")
         elif event.kind == "progress":
-            overdue = time.monotonic() - self._logged_at > _SECONDS_BETWEEN_PROGRESS
+            overdue = self._is_due(self._logged_at, _SECONDS_BETWEEN_PROGRESS)
             if overdue or data["done"] == data["total"]:
                 self._logged_at = time.monotonic()
                 of_total = f" of {data['total']:,}" if data["total"] else ""
@@ -94,9 +96,14 @@ class RunLog(Observer):
             if self._figures and data["unit"].startswith("step"):
                 self._observe(data["done"], data["total"])
 
+    def _is_due(self, last: float, shortest: float) -> bool:
+        """Ever more rarely, or a month would put 350,000 of these into Dagster's database."""
+        now = time.monotonic()
+        return now - last > min(max(shortest, (now - self._began) / 100), _LONGEST_PAUSE)
+
     def _observe(self, step: int, steps: int | None) -> None:
         """Show a training's progress on its asset, where the numbers are plotted."""
-        if not self._asset or time.monotonic() - self._observed_at < _SECONDS_BETWEEN_OBSERVATIONS:
+        if not self._asset or not self._is_due(self._observed_at, _SECONDS_BETWEEN_OBSERVATIONS):
             return
         self._observed_at, context = time.monotonic(), self._context
         figures = {"step": step, **self._figures}

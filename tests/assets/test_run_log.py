@@ -48,6 +48,18 @@ def run_log(terminal, root, instance=None):
     return RunLog(context, terminal, Project(root), REF), lines, observed
 
 
+def test_a_long_run_logs_its_progress_ever_more_rarely(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("weightline_assets.run_log.time", clock)
+    log, lines, _ = run_log(Observer(), tmp_path)
+
+    for now in [*range(0, 600, 20), *range(86_400, 90_000, 20)]:
+        clock.monotonic = lambda now=now: now
+        log.tell(Event(kind="progress", data={"done": now, "total": None, "unit": "steps"}))
+
+    assert len(lines) == 30 + 6
+
+
 def test_a_loss_without_a_speed_is_shown(tmp_path):
     log, lines, observed = run_log(Observer(), tmp_path)
 

@@ -9,6 +9,7 @@ from transformers import TrainerControl
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.ml.train.callbacks.checkpoint import SaveSchedule
+from weightline.ml.train.callbacks.metrics import shorten_history
 from weightline.ml.train.callbacks.validation import Validation
 from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.settings import TrainingOptions
@@ -116,3 +117,15 @@ def test_a_checkpoint_carries_only_the_validation_loss_of_its_own_step():
 
     assert unranked.totals_saved == {4: {"validation_loss": 0.25}, 5: {}, 10: {}}
     assert ranked.totals_saved == {5: {"validation_loss": 0.2}, 10: {"validation_loss": 0.1}}
+
+
+def test_the_log_history_stays_short_and_keeps_the_losses_at_its_ends():
+    history = []
+    for step in range(1, 20_001):
+        history.append({"loss" if step % 20 == 0 else "eval_loss": step})
+        shorten_history(history)
+        assert len(history) <= 2000
+
+    losses = [entry["loss"] for entry in history if "loss" in entry]
+    assert losses[:100] == list(range(20, 2001, 20))
+    assert losses[-100:] == list(range(18_020, 20_001, 20))
