@@ -91,7 +91,7 @@ def test_the_images_get_what_the_package_is_built_from_and_run_as_the_pods_user(
     dockerfile = (K8S / "Dockerfile").read_text()
     sent = re.findall(r"^!(.+)", (K8S.parent / ".dockerignore").read_text(), re.MULTILINE)
     folders = package["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    extras = re.findall(r"install\.sh weightline \S+ (\S+)", dockerfile)
+    extras = re.findall(r"^ARG EXTRAS=(\S+)", dockerfile, re.MULTILINE)
 
     assert {folder.split("/")[0] for folder in folders} | {package["project"]["readme"]} < set(sent)
     assert all((K8S.parent / path).exists() for path in sent)

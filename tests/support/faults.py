@@ -19,6 +19,7 @@ class Faults:
     def __init__(self, folder):
         self.folder, self._faults = folder, []
         folder.mkdir(parents=True)
+        folder.chmod(0o777)  # Workers in an image are another user.
         self._write()
         paths = [str(Path(__file__).with_name("mischief")), os.environ.get("PYTHONPATH")]
         self.env = {
