@@ -124,7 +124,10 @@ class Server(Record):
     image: str | None = None
     python: str | None = None
     arguments: list[str]
-    """For `python`. The words `{host}`, `{port}` and `{INPUT}` (its folder) are filled in."""
+    """For `python`. The words `{host}`, `{port}` and `{INPUT}` (its folder) are filled in.
+
+    So is `{guard}`: the name of an ASGI middleware that admits only the task's own ranks.
+    """
     env: dict[str, str] = {}
     """Defaults, and never secrets. Values are filled in like arguments."""
     inputs: list[str] = []

@@ -1,16 +1,16 @@
 """Takes the training libraries from a job, and gives it a loop that only talks to its server."""
 
-import json
 import os
 import signal
 import sys
 import time
 import types
-import urllib.request
 from pathlib import Path
 
 
 def train(params, options, work, objective):
+    import requests
+
     from weightline.job.node import StoppedEarly
     from weightline.ml.train.vllm import connect_vllm
     from weightline.ml.train.vllm_progress import awaiting_vllm
@@ -20,8 +20,10 @@ def train(params, options, work, objective):
     server = connect_vllm(options.arguments, params.max_length, work)["vllm_server_base_url"]
 
     def call(path):
-        urllib.request.urlopen(server + path, json.dumps({}).encode()).read()
+        requests.post(server + path, json={}).raise_for_status()
 
+    print("The server is", server)
+    (folder / "trainer").write_text(f"{os.environ['WEIGHTLINE_AGENT_PID']} {server}")
     call("/first-step")
     while not (folder / "finish").exists():
         work.report.advance()

@@ -267,6 +267,7 @@ class Grpo(Objective):
                 train_dataset=setup.training_rows(prompts),
                 eval_dataset=setup.validation_rows(),
             )
+        vllm.hide_vllm_key(trainer.args)
         for each in filter(None, (model, trainer.ref_model)):
             _attend_to_forward(getattr(each, "module", each), work.report)
         return trainer

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from weightline.base.errors import InputError
 from weightline.base.processes import free_port
+from weightline.base.secrets import URL_LOGIN
 from weightline.job.build_context import BuildContext
 from weightline.job.requirements import Requirement
 from weightline.job.task import Layout, Server
@@ -164,6 +165,7 @@ def vllm_server(recipe: Recipe, prompt: int | None = None) -> Server | None:
         "--tokenizer": "{tokenizer}",
         "--host": "{host}",
         "--port": "{port}",
+        "--middleware": "{guard}",
         "--tensor-parallel-size": vllm.tensor_parallel,
         "--data-parallel-size": vllm.data_parallel,
         "--max-model-len": vllm_length(written, prompt),
@@ -222,6 +224,12 @@ def connect_vllm(arguments: dict[str, Any], prompt: int, work: BuildContext) -> 
         os.environ.setdefault("VLLM_HOST_IP", host)
     # With TRL's fixed port, two trainings on one machine would collide.
     return arguments | {"vllm_server_base_url": url, "vllm_group_port": free_port()}
+
+
+def hide_vllm_key(config: Any) -> None:
+    """Once the trainer has its client. Checkpoints and trackers get a copy of the config."""
+    if url := config.vllm_server_base_url:
+        config.vllm_server_base_url = URL_LOGIN.sub("", url)
 
 
 def _narrows_sampling(written: dict[str, Any]) -> bool:

@@ -4,6 +4,7 @@ TRL's requests have no time-out, and a hung engine may still pass its health che
 count as progress, and the supervisor finds their absence as it finds any stall.
 """
 
+import base64
 import contextlib
 import functools
 import http.client
@@ -73,9 +74,11 @@ def _counting_tokens(url: str, report: Reporter) -> Iterator[None]:
 
 def _token_counts(url: str) -> list[bytes]:
     """The lines of its Prometheus counters, or none if it does not answer."""
+    login, _, address = urlsplit(url).netloc.rpartition("@")
+    headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
     # Unlike urllib, it never goes through a proxy.
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=_SECONDS_TO_ANSWER)
+    connection = http.client.HTTPConnection(address, timeout=_SECONDS_TO_ANSWER)
     with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
-        connection.request("GET", "/metrics")
+        connection.request("GET", "/metrics", headers=headers)
         return sorted(_TOKEN_COUNTS.findall(connection.getresponse().read()))
     return []

@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import time
-import uuid
 from collections.abc import Callable
 
 from weightline import __version__
@@ -18,10 +17,11 @@ from weightline.job.node import Node
 from weightline.job.requirements import require_on_worker
 from weightline.job.task import Cause, Server, Task
 from weightline.runtime.worker.faults import KILLED_FOR_MEMORY, describe_fault
+from weightline.runtime.worker.gang_key import GangKey
 from weightline.runtime.worker.launcher import RankProgram, Ranks
 from weightline.runtime.worker.machine import host_name
 from weightline.runtime.worker.memory_kills import MemoryKills
-from weightline.runtime.worker.server import ServerFault, ServerProcess
+from weightline.runtime.worker.server import ServerFault, ServerProcess, seconds_between_checks
 from weightline.runtime.worker.uploaders import CheckpointUploader, EventUploader
 from weightline.store.disk import is_full_disk
 from weightline.store.manifest import Record
@@ -36,6 +36,7 @@ class Claim(Record):
     """Only one agent may be each node of an attempt. Node 0's also tells the others where it is."""
 
     token: str
+    """The digest of the agent's key. A server admits only node 0's."""
     address: str
     port: int
 
@@ -50,6 +51,7 @@ class Agent:
     def __init__(self, node: Node, program_for: Callable[[Task], RankProgram]) -> None:
         self._node, self._program_for = node, program_for
         self._signalled_at: float | None = None
+        self._key = GangKey()
 
     def run(self) -> int:
         node = self._node
@@ -86,15 +88,20 @@ class Agent:
         if self._node.task.clear_cache:
             shutil.rmtree(self._node.cache_folder / "ops", ignore_errors=True)
             self._node.cache.clear()
-        server, endpoint = self._node.task.server, None
+        server, url = self._node.task.server, None
         if server and self._node.serves:
             return self._serve(server, events)
-        if (leader := self._wait_for_gang(events)) is None:
-            return 1
-        if server and (endpoint := self._wait_for_server(events)) is None:
+        if server:
+            if (endpoint := self._wait_for_server(events)) is None:
+                return 1
+            url = endpoint.url
+            if self._node.index == 0:  # Only its first rank calls the server.
+                pause = seconds_between_checks(self._node.task)
+                self._key.keep_calling(url, server.health_path, pause)
+                url = self._key.added_to(url)
+        if (leader := self._wait_for_nodes(self._node.task.layout.nodes, events)) is None:
             return 1
         checkpoints = CheckpointUploader(self._node, events)
-        url = endpoint.url if endpoint else None
         ranks = Ranks(self._node, program, leader.address, leader.port, events.report, url)
         try:
             self._watch(ranks, checkpoints, events)
@@ -126,14 +133,16 @@ class Agent:
             time.sleep(_POLL_SECONDS)
 
     def _serve(self, server: Server, events: EventUploader) -> int:
+        if (leader := self._wait_for_nodes(1, events)) is None:
+            return 1
         host, port = os.environ.get("WEIGHTLINE_OWN_ADDRESS") or _address(), free_port()
-        process = ServerProcess(self._node, server, host, port, events.report)
+        process = ServerProcess(self._node, server, host, port, leader.token, events.report)
         try:
             while not process.is_ready():
                 if self._signalled_at or events.stop_cause or events.other_role_is_leaving:
                     return 1
                 time.sleep(_POLL_SECONDS)
-            url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            url = f"http://{process.address}"
             self._node.store.create(self._endpoint_path, Endpoint(url=url))
             events.report.emit("serving", name=server.name, state="ready")
             events.report.note(f"The {server.name} server is ready, at {url}.")
@@ -175,13 +184,13 @@ class Agent:
         self._signalled_at = time.monotonic()
 
     def _claim(self) -> bool:
-        claim = Claim(token=uuid.uuid4().hex, address=_address(), port=free_port())
+        claim = Claim(token=self._key.digest, address=_address(), port=free_port())
         return self._node.store.create(self._claim_path(self._node.index), claim)
 
-    def _wait_for_gang(self, events: EventUploader) -> Claim | None:
-        """Node 0's claim, once every node has come. torchrun would give up on a late one."""
+    def _wait_for_nodes(self, count: int, events: EventUploader) -> Claim | None:
+        """Node 0's claim, once so many have come. torchrun would give up on a late one."""
         claims: list[Claim] = []
-        while len(claims) < self._node.task.layout.nodes:
+        while len(claims) < count:
             if self._signalled_at or events.stop_cause:
                 return None
             if claim := self._node.store.read(self._claim_path(len(claims)), Claim):

@@ -1,9 +1,9 @@
 """A task's server, as its node's agent runs it. It needs no training library."""
 
 import contextlib
-import http.client
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -15,7 +15,9 @@ from weightline.base.errors import WeightlineError
 from weightline.base.processes import is_alive, kill_all, signal_name
 from weightline.job.events import Reporter
 from weightline.job.node import Node
-from weightline.job.task import Cause, Server
+from weightline.job.task import Cause, Server, Task
+from weightline.runtime.worker import gang_guard
+from weightline.runtime.worker.gang_key import status_of
 from weightline.runtime.worker.machine import only_gpus
 
 _CHECK_SECONDS = 5.0
@@ -23,6 +25,21 @@ _CHECK_SECONDS = 5.0
 _UNHEALTHY_SECONDS = 120.0
 _SECONDS_TO_END = 5.0
 _LAST_LINES = 10
+# In checks and not in seconds, so that a job that its scheduler has frozen loses nothing.
+_CHECKS_WITHOUT_GANG = 24
+_GUARD_MODULE = "weightline_gang_guard"
+# It leads the server's process group. Its input closes when the agent ends, however that happens.
+_END_GROUP_WITH_AGENT = """
+import os, signal
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
+os.read(0, 1)
+os.killpg(0, signal.SIGKILL)
+"""
+
+
+def seconds_between_checks(task: Task) -> float:
+    return min(_CHECK_SECONDS, task.report_seconds)
 
 
 class ServerFault(Exception):
@@ -34,9 +51,16 @@ class ServerFault(Exception):
 class ServerProcess:
     """Fetching and health checks have a thread, so that the agent always hears an order to stop."""
 
-    def __init__(self, node: Node, server: Server, host: str, port: int, report: Reporter) -> None:
+    def __init__(
+        self, node: Node, server: Server, host: str, port: int, key_digest: str, report: Reporter
+    ) -> None:
         self._node, self._server, self._report = node, server, report
         self._host, self._port = host, port
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self._key_digest, self._mark = key_digest, node.folder / "guard" / "called"
+        self._is_open_to_all = False
+        self._checks_without_gang = 0
+        self._leader: psutil.Popen | None = None
         self._child: psutil.Popen | None = None
         self._folders: dict[str, str] | None = None
         self._fetch_error: Exception | None = None
@@ -56,6 +80,13 @@ class ServerProcess:
         self._child = self._child or self._start(self._folders)
         if (code := self._child.poll()) is not None:
             raise self._death(code)
+        if self._is_open_to_all:
+            fix = "Use a version that loads --middleware."
+            raise ServerFault(
+                "failed", f"the {name} server answers callers outside its gang. {fix}"
+            )
+        if self._checks_without_gang > _CHECKS_WITHOUT_GANG:
+            raise ServerFault("crashed", f"the {name} server no longer hears from the first node.")
         limit = min(_UNHEALTHY_SECONDS, 12 * self._node.task.report_seconds)
         if self._healthy_at and time.monotonic() - self._healthy_at > limit:
             silence = f"failed its health checks for {limit:.0f} s"
@@ -64,44 +95,62 @@ class ServerProcess:
 
     def end(self) -> None:
         self._ended.set()
-        if self._child is None:
-            return
-        with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
-            self._child.terminate()
-            self._child.wait(min(_SECONDS_TO_END, self._node.task.grace_seconds / 10))
+        if self._child:
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                self._child.terminate()
+                self._child.wait(min(_SECONDS_TO_END, self._node.task.grace_seconds / 10))
         # Its workers may have outlived it, and they hold GPUs.
         kill_all(process for process in psutil.process_iter() if self._is_of_its_group(process))
-        self._child.poll()
+        for process in filter(None, (self._child, self._leader)):
+            process.poll()
 
     def _is_of_its_group(self, process: psutil.Process) -> bool:
-        assert self._child
         with contextlib.suppress(OSError):
-            return os.getpgid(process.pid) == self._child.pid and is_alive(process)
+            group = self._leader and self._leader.pid
+            return os.getpgid(process.pid) == group and is_alive(process)
         return False
 
     def _start(self, folders: dict[str, str]) -> psutil.Popen:
         server = self._server
         values = {"{host}": self._host, "{port}": str(self._port), **folders}
+        values["{guard}"] = f"{_GUARD_MODULE}.{gang_guard.GangGuard.__name__}"
         command = [server.python or sys.executable, *(values.get(w, w) for w in server.arguments)]
         own = {name: values.get(value, value) for name, value in server.env.items()}
         gpus = only_gpus(server.gpus, os.environ)
         self._node.log(f"Starting the {server.name} server: {shlex.join(command)}")
         self._report.emit("serving", name=server.name, state="starting")
         self._report.note(f"Starting the {server.name} server. The trainers wait for it.")
+        env = {"PYTHONUNBUFFERED": "1", **own, **os.environ, **gpus}
+        env |= self._install_guard(env.get("PYTHONPATH"))
+        self._leader = psutil.Popen(
+            [sys.executable, "-ISc", _END_GROUP_WITH_AGENT], stdin=subprocess.PIPE, process_group=0
+        )
         try:
             with self._node.output.open("ab") as output:
                 return psutil.Popen(
                     command,
-                    env={"PYTHONUNBUFFERED": "1", **own, **os.environ, **gpus},
+                    env=env,
                     cwd=self._node.folder,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    process_group=0,
+                    process_group=self._leader.pid,
                 )
         except OSError as error:
             problem = f"the {server.name} server can't start: {command[0]}: {error.strerror}."
             raise ServerFault("failed", f"{problem} {server.if_missing}".strip()) from None
+
+    def _install_guard(self, python_path: str | None) -> dict[str, str]:
+        """The variables with which the server finds it."""
+        folder = self._mark.parent
+        folder.mkdir(exist_ok=True)
+        shutil.copyfile(gang_guard.__file__, folder / f"{_GUARD_MODULE}.py")
+        return {
+            # Relative to the server's folder, since a path with a colon can't stand in this list.
+            "PYTHONPATH": os.pathsep.join(filter(None, [python_path, folder.name])),
+            gang_guard.DIGEST_VARIABLE: self._key_digest,
+            gang_guard.MARK_VARIABLE: str(self._mark),
+        }
 
     def _fetch_then_probe(self) -> None:
         node = self._node
@@ -114,21 +163,21 @@ class ServerProcess:
             self._fetch_error = error
             return
         self._folders = folders
-        pause = min(_CHECK_SECONDS, node.task.report_seconds)
-        while not self._ended.wait(pause if self._healthy_at else 0.2):
-            if self._child and self._answers():
+        while not self._ended.wait(seconds_between_checks(node.task) if self._healthy_at else 0.2):
+            if self._child and status_of(self.address, self._server.health_path) == 200:
+                if "{guard}" in self._server.arguments:
+                    if not self._healthy_at and (code := status_of(self.address, "/")) != 401:
+                        self._is_open_to_all = code is not None
+                        continue
+                    self._listen_for_the_gang()
                 self._healthy_at = time.monotonic()
 
-    def _answers(self) -> bool:
-        # Unlike urllib, it never goes through a proxy.
-        connection = http.client.HTTPConnection(self._host, self._port, timeout=2 * _CHECK_SECONDS)
-        with (
-            contextlib.suppress(OSError, http.client.HTTPException),
-            contextlib.closing(connection),
-        ):
-            connection.request("GET", self._server.health_path)
-            return connection.getresponse().status == 200
-        return False
+    def _listen_for_the_gang(self) -> None:
+        try:
+            self._mark.unlink()
+            self._checks_without_gang = 0
+        except FileNotFoundError:
+            self._checks_without_gang += 1
 
     def _death(self, code: int) -> ServerFault:
         how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with {code}"

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -25,12 +26,15 @@ from weightline.job.events import Reporter
 from weightline.job.stage import PlanContext, StageRef
 from weightline.job.task import Task
 from weightline.ml.objectives import OBJECTIVES
+from weightline.ml.train import vllm as vllm_module
 from weightline.ml.train.vllm import connect_vllm, vllm_server
 from weightline.ml.train.vllm_progress import awaiting_vllm
 from weightline.recipe.overrides import Overrides
 from weightline.runtime.clusters import local
 from weightline.runtime.clusters.base import Status
 from weightline.runtime.clusters.kubernetes.cluster import together
+from weightline.runtime.worker import gang_guard
+from weightline.runtime.worker.gang_key import GangKey
 from weightline.stages import stage_named
 from weightline.store.manifest import Provenance
 from weightline.store.shared import LocalFiles
@@ -170,7 +174,10 @@ def test_the_command_has_all_that_trl_imposes_on_a_server(project):
 
     defaults = {"--dtype": "auto", "--kv-cache-dtype": "auto", "--uvicorn-log-level": "info"}
     assert ours[:4] == theirs[:4]
-    assert flags(ours) | defaults == flags(theirs) | {"--tokenizer": "{tokenizer}"}
+    assert flags(ours) | defaults == flags(theirs) | {
+        "--tokenizer": "{tokenizer}",
+        "--middleware": "{guard}",
+    }
 
 
 @pytest.fixture
@@ -266,10 +273,16 @@ def test_grpo_trains_through_trls_real_client(workshop, monkeypatch):
     recipe = tiny_grpo(workshop, vllm={"nodes": 1})
     server = vllm_server(recipe)
     values = {f"{{{role}}}": str(workshop.build(recipe, role).folder()) for role in server.inputs}
-    values |= {"{host}": "127.0.0.1", "{port}": "0"}
+    values |= {"{host}": "127.0.0.1", "{port}": "0", "{guard}": "gang_guard.GangGuard"}
+    key, guard = GangKey(), Path(gang_guard.__file__)
+    workshop.write(guard.name, guard.read_text())
     env = {"PYTHONPATH": str(STAND_INS), "STAND_IN": str(workshop.root), **server.env}
+    env |= {gang_guard.DIGEST_VARIABLE: key.digest, gang_guard.MARK_VARIABLE: "called"}
     command = [sys.executable, *(values.get(word, word) for word in server.arguments)]
-    sent = []
+    sent, configs, hide = [], [], vllm_module.hide_vllm_key
+    monkeypatch.setattr(
+        vllm_module, "hide_vllm_key", lambda config: configs.append(config) or hide(config)
+    )
     for module in (vllm_client, vllm_generation):
         monkeypatch.setattr(module, "is_vllm_available", lambda: True)
     monkeypatch.setattr(vllm_client.VLLMClient, "init_communicator", lambda *_, **__: None)
@@ -281,13 +294,13 @@ def test_grpo_trains_through_trls_real_client(workshop, monkeypatch):
         raising=False,
     )
 
-    process = subprocess.Popen(command, env=env, process_group=0)
+    process = subprocess.Popen(command, env=env, cwd=workshop.root, process_group=0)
     try:
         host, port = until(lambda: diary(workshop.root))[0]["address"]
 
         def served_work(*arguments):
             work = BuildContext(
-                *arguments[:6], rank_info=RankInfo(server_url=f"http://{host}:{port}")
+                *arguments[:6], rank_info=RankInfo(server_url=key.added_to(f"http://{host}:{port}"))
             )
             return replace(work, options={"micro_batch_size": 4, **work.options})
 
@@ -302,5 +315,6 @@ def test_grpo_trains_through_trls_real_client(workshop, monkeypatch):
     assert calls[0]["body"]["update_info"]["names"] == sent[0]
     assert "model.embed_tokens.weight" in sent[0]
     assert (len(calls[1]["body"]["prompt"]), calls[1]["body"]["n"]) == (2, 2)
+    assert configs[0].vllm_server_base_url == f"http://{host}:{port}"
     # No server answers any more, so this is the same artifact, reused.
     assert workshop.build(tiny_grpo(workshop), "weights").manifest == weights

@@ -3,8 +3,12 @@
 import os
 import signal
 import sys
+import threading
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+import requests
 
 from support.lab import until
 from support.serving import Served
@@ -42,10 +46,18 @@ def test_trainers_start_once_the_server_is_healthy_and_it_ends_with_them(served,
     server = served.wait_for("listening")
     until(lambda: "stand-in: loading" in served.logs(1))
     assert served.logs(0) == ""
+    url = "http://{}:{}".format(*server["address"])
+    for login in (None, ("gang", "another gang's key")):
+        assert requests.post(f"{url}/update_weights", json={}, auth=login).status_code == 401
+        assert requests.get(f"{url}/server_info", auth=login).status_code == 401
 
     (served.root / "hold").unlink()
 
     assert run.result(180)[0].metrics["attempts"] == 1
+    key = urlsplit((served.root / "trainer").read_text().split()[1]).password
+    stored = (path for path in Path(served.store.storage.url).rglob("*") if path.is_file())
+    assert "http://gang:***@" in served.logs(0) and not served.heard("/update_weights")
+    assert not any(key.encode() in path.read_bytes() for path in stored)
     assert served.heard("/first-step")
     assert server["address"][0] == "127.0.0.1"
     assert server["files"] == ["init_checkpoint.json", "tokenizer.json"]
@@ -59,6 +71,37 @@ def test_the_server_of_a_cancelled_task_lasts_until_the_trainers_have_saved(serv
 
     assert isinstance(run.exception(180), Cancelled)
     assert served.heard("/last-step")
+
+
+@slow
+def test_a_server_that_would_answer_anyone_is_ended(served, local):
+    served.tell("unguarded")
+
+    with pytest.raises(StageFailed, match="answers callers outside its gang"):
+        served.start(local).result(180)
+    assert not served.heard("/first-step")
+
+
+@slow
+@pytest.mark.parametrize("whose", ["its own", "the trainers'"])
+def test_a_server_ends_with_a_killed_agent_though_nobody_cleans_up(
+    served, local, monkeypatch, whose
+):
+    served.start(local, report_seconds=0.2)
+    served.wait_for("/first-step")
+    own, trainers = served.wait_for("listening")["agent"], (served.root / "trainer").read_text()
+    is_away, has_gone, status = threading.Event(), threading.Event(), local.status
+    monkeypatch.setattr(
+        local, "status", lambda name: is_away.set() or (has_gone.wait(180) and status(name))
+    )
+    assert is_away.wait(60)  # The supervisor now does nothing, as if it were dead.
+
+    os.kill(own if whose == "its own" else int(trainers.split()[0]), signal.SIGKILL)
+
+    try:
+        until(lambda: served.survivors() == [])
+    finally:
+        has_gone.set()
 
 
 @slow

@@ -3,9 +3,12 @@
 It has no model, and answers with random tokens. It keeps a diary in the folder $STAND_IN, where
 tests also leave files that hold it up (`hold`) or make it sick (`sick`). A call of `/generate`
 lasts while there is a file `generate`, and counts tokens unless there is one called `hang`.
+With `unguarded`, it ignores its middleware.
 """
 
 import argparse
+import asyncio
+import importlib
 import json
 import os
 import random
@@ -17,7 +20,7 @@ from pathlib import Path
 
 FOLDER = Path(os.environ["STAND_IN"])
 parser = argparse.ArgumentParser()
-for name in ("verb", "model", "--tokenizer", "--host", "--port", "--logprobs-mode"):
+for name in ("verb", "model", "--tokenizer", "--host", "--port", "--logprobs-mode", "--middleware"):
     parser.add_argument(name)
 OPTIONS, _ = parser.parse_known_args()
 FOLDERS = filter(None, (OPTIONS.model, OPTIONS.tokenizer))
@@ -37,6 +40,25 @@ def choice(prompt, length):
 
 class Handler(BaseHTTPRequestHandler):
     tokens = 0
+
+    def parse_request(self):
+        """Asks the middleware, as an ASGI server would."""
+        if not super().parse_request():
+            return False
+        if (FOLDER / "unguarded").exists():
+            return True
+        module, _, name = OPTIONS.middleware.rpartition(".")
+        headers = [(key.lower().encode(), value.encode()) for key, value in self.headers.items()]
+        path, sent = self.path.partition("?")[0], []
+
+        async def note(*message):
+            sent.append(message[0])
+
+        scope = {"type": "http", "method": self.command, "path": path, "headers": headers}
+        asyncio.run(getattr(importlib.import_module(module), name)(note)(scope, None, note))
+        if sent[0] is not scope:
+            self.send({}, sent[0]["status"])
+        return sent[0] is scope
 
     def do_GET(self):
         if self.path == "/metrics":

@@ -1,0 +1,41 @@
+"""The key to a gang's server. It never leaves the first node but for a call of that server."""
+
+import contextlib
+import http.client
+import secrets
+import threading
+import time
+from urllib.parse import urlsplit
+
+from weightline.base.secrets import declare_secrets
+from weightline.runtime.worker.gang_guard import USER, authorization, digest_of
+
+
+class GangKey:
+    def __init__(self) -> None:
+        self._key = secrets.token_hex(32)
+        declare_secrets([self._key])
+        self.digest = digest_of(authorization(self._key).encode())
+
+    def added_to(self, url: str) -> str:
+        return url.replace("://", f"://{USER}:{self._key}@", 1)
+
+    def keep_calling(self, url: str, path: str, pause: float) -> None:
+        """For as long as this process lives, which is how the server's node knows that it does."""
+        headers = {"Authorization": authorization(self._key)}
+
+        def call() -> None:
+            while True:
+                status_of(urlsplit(url).netloc, path, headers)
+                time.sleep(pause)
+
+        threading.Thread(target=call, daemon=True).start()
+
+
+def status_of(address: str, path: str, headers: dict[str, str] | None = None) -> int | None:
+    """None if nothing answers. Unlike urllib, it never goes through a proxy."""
+    connection = http.client.HTTPConnection(address, timeout=10)
+    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
+        connection.request("GET", path, headers=headers or {})
+        return connection.getresponse().status
+    return None
