@@ -81,10 +81,13 @@ class PistonStandIn(StandIn):
     """Python really runs. For C++, `cpp(source, stdin, files)` gives the output or None."""
 
     cpp = None
+    limit = 100 * 1024
 
     def answer(self, method, path, headers, body):
         if path != "/api/v2/execute":
             return 404, {"message": "Not Found"}
+        if len(body) > self.limit:
+            return 400, {"stack": "PayloadTooLargeError: request entity too large\n    at read"}
         job = json.loads(body)
         main, *others = job["files"]
         files = {file["name"]: base64.b64decode(file["content"]).decode() for file in others}
@@ -93,11 +96,11 @@ class PistonStandIn(StandIn):
             if stdout is None:
                 return 200, {"compile": {"code": 1}}
             return 200, {"compile": {"code": 0}, "run": {"code": 0, "stdout": stdout}}
-        assert main["content"] in SNIPPETS
+        assert main["content"].rstrip("#") in SNIPPETS
         with tempfile.TemporaryDirectory() as folder:
             for name, text in files.items():
                 Path(folder, name).write_text(text)
-            command = [sys.executable, "-IS", "-c", main["content"], *job["args"]]
+            command = [sys.executable, "-IS", "-c", main["content"].rstrip("#"), *job["args"]]
             done = subprocess.run(
                 command, input=job["stdin"], cwd=folder, capture_output=True, text=True
             )

@@ -27,6 +27,9 @@ class E2B:
             )
         self._template, self.capacity = settings.template, settings.concurrency
 
+    def takes(self, program: Program, stdin: str) -> bool:
+        return True
+
     def run(self, program: Program, inputs: Sequence[str]) -> list[Run]:
         return with_retries(lambda: self._attempt(program, inputs))
 

@@ -1,8 +1,10 @@
 """Runs programs on Piston workers, through version 2 of their HTTP API."""
 
 import base64
+import contextlib
 import http.client
 import json
+import math
 import os
 import re
 import subprocess
@@ -20,7 +22,13 @@ from weightline.recipe.rewards import Sandbox
 GRACE_SECONDS = 120.0
 """Beyond a program's own limit, for queueing and compiling."""
 _REST_SECONDS = 60.0
+_USUAL_LIMIT = 100 * 1024
+"""Bytes in a request. A site can raise it only by editing Piston's source."""
 _WORKER_JOB = re.compile(r"^piston-worker-(\d+) ([\w.-]+)$", re.MULTILINE)
+
+
+class _TooLarge(Exception):
+    pass
 
 
 class Piston:
@@ -30,14 +38,33 @@ class Piston:
         self._busy: Counter[str] = Counter()
         self._failed_at: dict[str, float] = {}
         self._changed = threading.Condition()
+        self._largest_taken, self._smallest_refused = _USUAL_LIMIT, math.inf
         with_retries(self._find_endpoints)
 
     @property
     def capacity(self) -> int:
         return len(self._endpoints) * self._settings.concurrency
 
+    def takes(self, program: Program, stdin: str) -> bool:
+        """Past the usual limit, a request of the same size that does nothing finds out."""
+        size = _size(_request(program, stdin))
+        if self._largest_taken < size < self._smallest_refused:
+            trial = _request(Program(program.language, "pass\n"), "")
+            self._run(trial | {"stdin": "x" * (size - _size(trial))})
+        return size < self._smallest_refused
+
     def run(self, program: Program, inputs: Sequence[str]) -> list[Run]:
-        return [self._execute(_request(program, stdin)) for stdin in inputs]
+        return [self._run(_request(program, stdin)) for stdin in inputs]
+
+    def _run(self, request: dict[str, Any]) -> Run:
+        try:
+            run = self._execute(request)
+        except _TooLarge:
+            with self._changed:
+                self._smallest_refused = min(self._smallest_refused, _size(request))
+            return Run(None)
+        self._largest_taken = max(self._largest_taken, _size(request))
+        return run
 
     def _execute(self, request: dict[str, Any]) -> Run:
         def on_any_endpoint() -> Run:
@@ -120,6 +147,10 @@ def _request(program: Program, stdin: str) -> dict[str, Any]:
     }
 
 
+def _size(request: dict[str, Any]) -> int:
+    return len(json.dumps(request))
+
+
 def _post(endpoint: str, request: dict[str, Any]) -> Run:
     url = urlsplit(endpoint)
     path = url.path.rstrip("/")
@@ -131,11 +162,15 @@ def _post(endpoint: str, request: dict[str, Any]) -> Run:
     kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     connection = kind(url.netloc, timeout=GRACE_SECONDS + request["run_timeout"] / 1000)
     try:
-        connection.request("POST", path, json.dumps(request).encode(), headers)
+        # A proxy may refuse a large request, and hang up, before it has all of it.
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            connection.request("POST", path, json.dumps(request).encode(), headers)
         response = connection.getresponse()
         status, body = response.status, response.read()
         if status == 200:
             return _run_of(json.loads(body))
+        if status == 413 or (status == 400 and b"PayloadTooLargeError" in body):
+            raise _TooLarge
         cause = f"{status} {body[:300].decode(errors='replace')}"
     except (OSError, http.client.HTTPException, ValueError, KeyError, TypeError) as error:
         status, cause = 500, f"{type(error).__name__}: {error}"

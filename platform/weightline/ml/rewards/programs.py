@@ -7,6 +7,7 @@ checker in a run of its own, so that it can never read what it is expected to pr
 import json
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ Row = Mapping[str, Any]
 _FENCES = {"python": "python|python3|py", "cpp": r"cpp|c\+\+"}
 _CHECKER_FILES = ("input.txt", "correct_output.txt", "solution_output.txt")
 _CHECKER_SECONDS = 10.0
+_ROOM_FOR_SOURCE = 16_000
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ def code_reward(sandbox: Sandbox, texts: list[str], verification_info: list[Any]
         if not isinstance(info, dict):
             raise InputError("The column verification_info should hold test_cases. Correct it.")
         if not (cases := _cases(info.get("test_cases"), "verification_info.test_cases")):
+            return None
+        if not _fits(sandbox, Program("python", ""), cases):
             return None
         if not (source := _last_block(text, "python")):
             return 0.0
@@ -63,11 +67,14 @@ def cf_code_reward(
         language = _language(row.get("language") or "cpp")
         if not cases or row.get("input_mode") == "file" or row.get("interaction_format"):
             return None
-        if not (source := _last_block(text, language)):
-            return -1.0
+        source = _last_block(text, language)
         program = Program(language, source, *_limits(row, memory_unit=2**20))
         script = row.get("generated_checker")
         checker = Program("python", script, _CHECKER_SECONDS) if script else None
+        if not _fits(sandbox, program, cases, checker):
+            return None
+        if not source:
+            return -1.0
         all_or_nothing = code_eval_scoring_mode == "pass_fail"
         batch_size = code_eval_test_batch_size if all_or_nothing else 0
         passed = 0
@@ -105,8 +112,7 @@ def ioi_code_reward(
         graders, checking = _sources_in(files, "graders"), _sources_in(files, "checker")
         if not cases or any(PurePosixPath(name).stem == "manager" for name in files):
             return None
-        if not (source := _last_block(text, "cpp")):
-            return 0.0
+        source = written = _last_block(text, "cpp")
         name = str(row.get("id", "")).lower()
         graders.pop(f"{name}.cpp", None)  # The skeleton that the submission replaces.
         if f"{name}.h" in graders and f'"{name}.h"' not in source:
@@ -114,6 +120,10 @@ def ioi_code_reward(
         program = Program("cpp", source, *_limits(row, memory_unit=1), files=graders)
         script = checking.pop("checker.cpp", None)
         checker = Program("cpp", script, _CHECKER_SECONDS, files=checking) if script else None
+        if not _fits(sandbox, program, cases, checker):
+            return None
+        if not written:
+            return 0.0
         lowest = 1.0
         for result in _results(sandbox, program, cases, checker, code_eval_test_batch_size):
             if not (lowest := min(lowest, result or 0.0)):
@@ -131,6 +141,28 @@ def _score_all(
     rows = [{name: values[i] for name, values in lists.items()} for i in range(len(texts))]
     with ThreadPoolExecutor(sandbox.capacity) as pool:
         return list(pool.map(score, texts, rows))
+
+
+def _fits(
+    sandbox: Sandbox, program: Program, cases: Sequence[_Case], checker: Program | None = None
+) -> bool:
+    """Whether the sandbox takes every test, which must not depend on the completion.
+
+    Otherwise a long one could escape its score. Nor are only the large tests left out, since they
+    are the ones that a slow program fails.
+    """
+    typical = replace(program, source="x" * _ROOM_FOR_SOURCE)
+    for case in cases:
+        # A right answer may be longer than the expected one.
+        judge = checker and _checking(checker, case, (case.output or "") * 2 + "x" * 1000)
+        if not sandbox.takes(typical, case.input) or (judge and not sandbox.takes(judge, "")):
+            warnings.warn(
+                "A problem has a test that is too large for the sandbox, so its completions get no "
+                "code reward. Piston takes 100 kB a request, unless you raise that limit.",
+                stacklevel=1,
+            )
+            return False
+    return True
 
 
 def _results(
@@ -184,10 +216,13 @@ def _checked(sandbox: Sandbox, checker: Program, case: _Case, printed: str) -> f
     return 0.0
 
 
-def _checker_score(sandbox: Sandbox, checker: Program, case: _Case, printed: str) -> float | None:
+def _checking(checker: Program, case: _Case, printed: str) -> Program:
     files = dict(zip(_CHECKER_FILES, (case.input, case.output or "", printed), strict=True))
-    program = replace(checker, files={**checker.files, **files}, arguments=_CHECKER_FILES)
-    [run] = sandbox.run(program, [""])
+    return replace(checker, files={**checker.files, **files}, arguments=_CHECKER_FILES)
+
+
+def _checker_score(sandbox: Sandbox, checker: Program, case: _Case, printed: str) -> float | None:
+    [run] = sandbox.run(_checking(checker, case, printed), [""])
     if not run.compiled:
         raise StageFailed("A problem's checker does not compile. Check the column grader_files.")
     try:

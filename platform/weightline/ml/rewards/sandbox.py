@@ -41,6 +41,9 @@ class Sandbox(Protocol):
     def capacity(self) -> int:
         """How many calls of `run` are worth making at once."""
 
+    def takes(self, program: Program, stdin: str) -> bool:
+        """Whether one run can be this large. If not, `run` says that the program failed."""
+
     def run(self, program: Program, inputs: Sequence[str]) -> list[Run]:
         """Run it once for each standard input, where no other call's files can be seen."""
 

@@ -98,6 +98,40 @@ def test_a_checker_runs_apart_from_the_generated_program(shop, piston):
     assert [len(files) for files in jobs if files[0]["content"] == PRINTS_TWO] == [1, 1]
 
 
+def test_a_completion_too_large_for_piston_fails_and_the_training_goes_on(shop, piston):
+    assert passed(shop, at(piston), DOUBLES + "#" * 110_000, DOUBLES) == [0, 1]
+
+    piston.failures = [413]  # As a proxy says it.
+    assert passed(shop, at(piston), DOUBLES) == [0.5]
+
+
+def test_an_output_too_large_for_the_checker_fails(shop, piston):
+    def cpp(source, stdin, files):
+        return {"checker": "1", "long": "2" * 90_000}.get(source, "2")
+
+    piston.cpp = cpp
+    row = {"test_cases": [["1", "2"]], "grader_files": [["checker/checker.cpp", "checker"]]}
+
+    assert score(shop, {"ioi_code": 1}, at(piston), ["long", "short"], "cpp", **row) == [0, 1]
+
+
+@pytest.mark.parametrize("size", [95_000, 200_000])
+@pytest.mark.parametrize("reward", ["code", "cf_code"])
+def test_a_test_too_large_for_piston_leaves_all_its_completions_unscored(
+    shop, piston, reward, size
+):
+    tests = [*TESTS, {"input": "1" + " " * size, "output": "2"}]
+    row = {"verification_info": {"test_cases": tests}, "official_tests": tests}
+    sources = [DOUBLES, PRINTS_TWO + "#" * 10_000, None]
+
+    with pytest.warns(UserWarning, match="too large for the sandbox"):
+        assert score(shop, {reward: 1}, at(piston), sources, language="python", **row) == [None] * 3
+
+    piston.limit = 10**6
+    right, wrong, _ = score(shop, {reward: 1}, at(piston), sources, language="python", **row)
+    assert right >= 1 > wrong > 0
+
+
 def test_an_ioi_subtask_scores_its_lowest_test_and_stops_at_a_zero(shop, piston):
     submissions = []
 
