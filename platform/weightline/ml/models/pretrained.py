@@ -31,6 +31,7 @@ from weightline.ml.models.files import (
     model_fault,
     needed_files,
 )
+from weightline.ml.models.hub_weights import fetch_weights, is_hub_outage, status_of
 from weightline.recipe.model import recipe_reference
 from weightline.recipe.recipe import Recipe
 from weightline.store.manifest import StoredFile
@@ -219,9 +220,13 @@ class HubFiles:
         """Unless the model has no such file. Any other failure is raised."""
         from huggingface_hub import errors, hf_hub_download
 
+        is_large = file.endswith(".safetensors") and not (self.folder / file).exists()
         try:
-            hf_hub_download(self.name, file, revision=self.commit)
-        except errors.EntryNotFoundError as error:
+            if is_large and self._has_answered:
+                fetch_weights(self.name, file, self.folder)
+            else:
+                hf_hub_download(self.name, file, revision=self.commit)
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
             if not _is_missing(error):
                 raise
 
@@ -248,6 +253,10 @@ class HubFiles:
             raise
         return True
 
+    @property
+    def _has_answered(self) -> bool:
+        return self._listed is not None
+
     @functools.cached_property
     def _listed(self) -> list[str] | None:
         """Empty if the hub gives no listing, and None if it can't be reached."""
@@ -269,7 +278,7 @@ class HubFiles:
                 return Path(hf_hub_download(self.name, file, revision=revision))
             except errors.EntryNotFoundError as error:
                 # Without an answer, the cache may still hold the next one.
-                if not _is_missing(error) and _status(error):
+                if not _is_missing(error) and status_of(error):
                     raise
                 failures.append(error)
         raise failures[0]
@@ -295,8 +304,11 @@ def hub_errors(source: Pretrained) -> Iterator[None]:
         ) from None
     except errors.HFValidationError:
         raise InputError(f"{name} is neither a folder nor a hub name. Correct it.") from None
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
-        if _status(error) in (401, 403, 404):
+    except Exception as error:
+        refusals = errors.HfHubHTTPError | errors.LocalEntryNotFoundError | ConnectionError
+        if not (isinstance(error, refusals) or is_hub_outage(error)):
+            raise
+        if status_of(error) in (401, 403, 404):
             raise InputError(
                 f"{name} is neither a folder nor a model on the hub. "
                 "Check the name and revision; a private model needs HF_TOKEN."
@@ -392,9 +404,4 @@ def _start_fault(recipe: Recipe, folder: Path) -> str | None:
 
 def _is_missing(error: Exception) -> bool:
     """A mirror's 404 lacks the hub's own header, and is then reported as a lost connection."""
-    return _status(error) == 404
-
-
-def _status(error: Exception) -> int | None:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return getattr(response, "status_code", None)
+    return status_of(error) == 404
