@@ -19,11 +19,13 @@ from weightline.engine.retention.collect import root_keys
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
 from weightline.recipe.overrides import Overrides
+from weightline.recipe.release import HubRepo
 from weightline.runtime.supervisor import Supervisor
-from weightline.stages.releasing.hub import refuse_shared_repository
+from weightline.stages.releasing.hub import Hub, refuse_shared_repository
 from weightline_jobs.cli.commands import app
 
 TOKEN = "hf_for-the-stand-in"
+FULL = "Private repository storage limit reached, please upgrade your plan"
 RELEASE = {"hub": {"repo": "lab/tiny"}}
 
 
@@ -45,8 +47,16 @@ class StandIn(BaseHTTPRequestHandler):
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return 401, {}
         match path.split("/")[2:]:
-            case ["whoami-v2" | "validate-yaml"]:
+            case ["whoami-v2"]:
+                return 200, {"name": "me", "orgs": hub.orgs, "auth": {"accessToken": hub.token}}
+            case ["validate-yaml"]:
                 return 200, {}
+            case [*_, "auth-check", "write"]:
+                return (200, {}) if hub.may_write else (403, {"error": "Forbidden"})
+            case [*_, "lfs", "objects", "batch"]:
+                return (403, {"error": FULL}) if hub.full else (200, {"objects": []})
+            case [*_, "commit", "main"] if hub.full:
+                return hub.full, {"error": FULL}
             case ["repos", "create"] if hub.private is None:
                 hub.private = json.loads(body).get("visibility") == "private"
                 return 200, {"url": url}
@@ -84,6 +94,7 @@ def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as hub:
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.private, hub.files, hub.commits, hub.broken = None, {}, 0, False
+        hub.token, hub.orgs, hub.may_write, hub.full = {"role": "write"}, [{"name": "Lab"}], True, 0
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # It has a client of its own.
@@ -191,6 +202,47 @@ def test_a_token_that_cannot_push_is_refused_before_training(lab, monkeypatch, t
     done = run(lab)
 
     assert isinstance(done.exception, InputError) and message in str(done.exception)
+
+
+def fine_grained(name, permission):
+    scope = {"entity": {"name": name}, "permissions": [permission]}
+    return {"role": "fineGrained", "fineGrained": {"scoped": [scope]}}
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ({"token": {"role": "read"}}, "the token is read-only"),
+        ({"token": fine_grained("lab", "repo.content.read")}, "no permission to write"),
+        ({"token": fine_grained("lab/other", "repo.write")}, "no permission to write"),
+        ({"orgs": []}, "no member of lab"),
+        ({"private": True, "may_write": False}, "refuses the token"),
+        ({"private": True, "full": 403}, r"storage on the hub is full \(Private repository"),
+    ],
+)
+def test_the_check_before_training_tells_a_token_from_a_quota(hub, state, message):
+    vars(hub).update(state)
+
+    with pytest.raises(InputError, match=message):
+        Hub(HubRepo(repo="lab/tiny"), "The repository is lab/tiny").check()
+
+
+@pytest.mark.parametrize("scope", ["lab", "Lab/Tiny"])
+@pytest.mark.parametrize("private", [None, True])
+def test_a_fine_grained_token_that_may_write_passes(hub, scope, private):
+    hub.token, hub.private, hub.orgs = fine_grained(scope, "repo.write"), private, []
+
+    Hub(HubRepo(repo="lab/tiny"), "The repository is lab/tiny").check()
+
+    assert (hub.private, hub.files) == (private, {})
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_quota_that_shows_only_at_the_push_is_not_blamed_on_the_token(lab, hub, status):
+    hub.full = status
+
+    with pytest.raises(InputError, match="storage on the hub is full"):
+        release(lab)
 
 
 @pytest.mark.parametrize("repo", ["tiny", "a/b/c", "lab/my model", "lab/a--b", "lab/x.git", "a/b."])

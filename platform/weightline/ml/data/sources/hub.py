@@ -11,8 +11,10 @@ from weightline.ml.data.readers.formats import binary_by_name, format_of, is_con
 from weightline.ml.data.sources.local import is_litter, natural_order
 from weightline.recipe.data import HubDataset
 from weightline.store.manifest import StoredFile
+from weightline.store.storage import in_parallel
 
 _NOT_DATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json"}
+_SHA256 = re.compile("[0-9a-f]{64}")
 # A split of many files lies in several parts, and one that the hub cut short is `partial-`.
 _IN_A_COPY = re.compile(
     r"(?P<config>[^/]+)/(?P<cut>partial[-/])?(?P<split>[^/]+?)(-part\d+)?/\d{4,}\.parquet"
@@ -65,17 +67,39 @@ def hub_files(dataset: HubDataset) -> list[StoredFile]:
             f"{dataset.name} has no text, JSON, CSV or Parquet files in its split {dataset.split}. "
             "Try its Parquet copy, with revision: refs/convert/parquet."
         )
+    with _hub(dataset):
+        hashes = in_parallel(lambda file: _sha256(dataset, file), files)
+    by_path = {file.path: sha256 for file, sha256 in zip(files, hashes, strict=True)}
     return [
         StoredFile(
             path=suffixes(file.path),
             size=file.size,
-            sha256=file.lfs.sha256 if file.lfs else None,
+            sha256=by_path[file.path],
             version=file.blob_id,
             pinned_at=f"{base}/{file.path}",
             source=f"{base}/{file.path}",
         )
         for file in sorted(files, key=lambda file: natural_order(file.path))
     ]
+
+
+def _sha256(dataset: HubDataset, file: Any) -> str | None:
+    """A gated set's listing may mask it. The file itself tells whoever may read it."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if not file.lfs or _SHA256.fullmatch(file.lfs.sha256):
+        return file.lfs.sha256 if file.lfs else None
+    url = hf_hub_url(dataset.name, file.path, repo_type="dataset", revision=dataset.revision)
+    if not _SHA256.fullmatch(sha256 := get_hf_file_metadata(url).etag or ""):
+        raise _gated(dataset)
+    return sha256
+
+
+def _gated(dataset: HubDataset) -> InputError:
+    return InputError(
+        f"{dataset.name} is gated. Accept its terms on the hub, and set HF_TOKEN to a token "
+        "that may read gated repositories."
+    )
 
 
 def _describes_a_save(path: str, folders_of_arrow: set[str]) -> bool:
@@ -154,6 +178,8 @@ def _hub(dataset: HubDataset) -> Iterator[Any]:
         raise InputError(
             f"{dataset.name} has no revision {dataset.revision}. Name a branch, tag or commit."
         ) from None
+    except errors.GatedRepoError:
+        raise _gated(dataset) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise InputError(
             f"{dataset.name} is not on the hub, or is private or gated. "
@@ -162,6 +188,11 @@ def _hub(dataset: HubDataset) -> Iterator[Any]:
     except FileNotFoundError:
         raise InputError(f"{dataset.name} has no data files. Check its name and config.") from None
     except Exception as error:  # The client lets its transport's errors through.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(
+                f"The hub refuses access to {dataset.name}. Set HF_TOKEN to a token that may read "
+                "it. A fine-grained one needs a permission for gated repositories."
+            ) from None
         raise StoreUnavailable(
             f"can't ask the hub about {dataset.name}: {str(error).rstrip('.')}. "
             "Check the network and HF_ENDPOINT."

@@ -120,6 +120,8 @@ def hub(server, monkeypatch):
         entries = {}
         for path, body in server.files.items():
             entries[path] = {"type": "file", "path": path, "size": len(body), "oid": sha1(body)}
+            if server.masks_hashes:
+                entries[path]["lfs"] = {"oid": "*" * 64, "size": len(body), "pointerSize": 130}
             while path := path.rpartition("/")[0]:
                 entries[path] = {"type": "directory", "path": path, "oid": "0"}
         return [
@@ -137,14 +139,15 @@ def hub(server, monkeypatch):
         if revision not in ("", "main", COMMIT):
             return 404, b"", {"X-Error-Code": "RevisionNotFound"}
         if repository == "/datasets":
-            return 200, server.files[inner], {}
+            etag = hashlib.sha256(server.files[inner]).hexdigest()
+            return server.refusal or (200, server.files[inner], {"X-Linked-Etag": f'"{etag}"'})
         if action in ("tree", "paths-info"):
             recursive = action != "tree" or "recursive=true" in request.path.lower()
             return 200, json.dumps(listing(inner, recursive)).encode(), {}
         info = {"id": "lab/poems", "sha": COMMIT, "cardData": {"configs": server.configs}}
         return 200, json.dumps(info).encode(), {}
 
-    server.answer, server.configs = answer, []
+    server.answer, server.configs, server.masks_hashes, server.refusal = answer, [], False, None
     names = ["README.md", "en/train-10.txt", "en/train-2.txt", "en/test.txt"]
     server.files = {name: name.encode() for name in names}
     # What HF_ENDPOINT would have set, had it been there when the libraries were imported.
@@ -194,6 +197,21 @@ def test_a_hub_card_says_which_files_a_config_has(lab, hub):
     ]:
         with pytest.raises(InputError, match=message):
             corpus(lab, hub=dataset | change)
+
+
+def test_a_gated_set_that_masks_its_hashes_is_read_or_says_how_to_get_in(lab, hub):
+    hub.masks_hashes = True
+    for hub.refusal, message in [
+        ((401, b"", {"X-Error-Code": "GatedRepo"}), "lab/poems is gated. Accept its terms"),
+        ((403, b"", {}), "needs a permission for gated repositories"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            corpus(lab, hub={"name": "lab/poems"})
+
+    hub.refusal = None
+    built = corpus(lab, hub={"name": "lab/poems"})
+    assert built.files[FIRST].sha256 == hashlib.sha256(b"en/train-2.txt").hexdigest()
+    assert contents(built) == ["en/train-2.txt", "en/train-10.txt"]
 
 
 def test_a_parquet_copy_keeps_configs_and_splits_apart_and_a_cut_set_is_refused(lab, hub):
