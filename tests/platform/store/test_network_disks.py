@@ -2,10 +2,15 @@
 
 import errno
 import hashlib
+import re
+import sys
+from pathlib import Path
 
 import pytest
 
+import support
 from support.nfs import Nfs
+from support.rigs import Rig
 from weightline.base.errors import StoreUnavailable
 from weightline.store.cache import FileCache
 from weightline.store.manifest import StoredFile
@@ -83,3 +88,14 @@ def test_a_deleted_file_that_is_still_open_is_no_object(nfs):
 
     assert nfs.here.children("leases") == ["000001.json"]
     assert [entry.path for entry in nfs.here.walk("leases")] == ["leases/000001.json"]
+
+
+@pytest.mark.servers
+def test_on_linuxs_own_nfs(tmp_path):
+    rig = Rig("nfs", str(tmp_path))
+    rig("install")
+
+    said = rig("run", sys.executable, "-B", Path(support.__file__).with_name("nfs_guest.py"))
+
+    assert re.findall(r"(.*): missed", said) == ["a plain look"] and said.count(": seen") == 7
+    assert re.search(r"after an outage: b'x' .*Input/output error", said)
