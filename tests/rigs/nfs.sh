@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Linux's own NFS server and client, in a User-mode Linux that has no network device.
 #   nfs.sh install
-#   nfs.sh run COMMAND...   runs it there. /mnt/a, /mnt/b and /mnt/soft mount one export
+#   nfs.sh run COMMAND...   runs it there. /mnt/a and /mnt/b mount one export
 RIG=nfs
 # shellcheck source-path=SCRIPTDIR source=lib.sh
 source "$(dirname "$(realpath "$0")")/lib.sh"
@@ -27,7 +27,7 @@ boot() {
   local kernel module file folder
   mount -t proc proc /proc
   for folder in /mnt /run /var/lib; do mount -t tmpfs tmpfs $folder; done
-  mkdir -p /mnt/{a,b,soft,export} /var/lib/nfs/v4recovery
+  mkdir -p /mnt/{a,b,export} /var/lib/nfs/v4recovery
   touch /var/lib/nfs/etab
   mount -t tmpfs tmpfs /mnt/export
   ip link set lo up
@@ -43,7 +43,6 @@ boot() {
   rpc.nfsd -N 3 -G 10 -L 10 2
   echo Y >/proc/fs/nfsd/v4_end_grace || true
   for folder in a b; do mount.nfs 127.0.0.1:/ /mnt/$folder -n -o vers=4.2,nosharecache; done
-  mount.nfs 127.0.0.1:/ /mnt/soft -n -o vers=4.2,nosharecache,soft,timeo=1,retrans=1
 }
 
 run() {

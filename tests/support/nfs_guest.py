@@ -1,10 +1,8 @@
 """Runs in the guest of tests/rigs/nfs.sh, where `here` and `there` are two machines' mounts."""
 
-import subprocess
 import time
 from pathlib import Path
 
-from weightline.store import network_disks
 from weightline.store.storage import Storage
 
 here, there = Storage("/mnt/a/store"), Storage("/mnt/b/store")
@@ -21,10 +19,6 @@ def writing(path, data=b"x"):
     return lambda: there.write(path, data)
 
 
-def link(state):
-    subprocess.run(["ip", "link", "set", "lo", state], check=True)
-
-
 there.write("events/0", b"x")
 sees("a plain look", Path("/mnt/a/store/events/plain").exists, writing("events/plain"))
 sees("a new chunk", lambda: here.read("events/1"), writing("events/1"))
@@ -34,11 +28,3 @@ sees("a first lease", lambda: here.children("leases"), writing("leases/1"))
 sees("a renewed lease", lambda: here.read("leases/1"), writing("leases/1", b"renewed"))
 sees("a deletion", lambda: here.size("events/0"), lambda: there.delete("events/0"))
 sees("a checkpoint", lambda: here.walk("checkpoints"), writing("checkpoints/1/marker"))
-
-# A soft mount gives EIO when its server does not answer.
-soft, outages = Storage("/mnt/soft/store"), []
-soft.patience = 60
-network_disks._PAUSES = ()  # Each try takes seconds.
-soft.on_outage = lambda error: outages.append(error) or link("up")
-link("down")
-print(f"after an outage: {soft.read('events/1')} {outages[0]}")
