@@ -8,14 +8,16 @@ from urllib.parse import quote
 
 import dagster as dg
 
+from weightline.base.links import links_url
 from weightline.base.units import format_bytes
 from weightline.engine.materialize import Materialized
 from weightline.engine.project import Project
 from weightline.stages import stage_named
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
-from weightline_assets import REPORTS_PORT, REPORTS_URL
 
+REPORTS_URL = "WEIGHTLINE_REPORTS_URL"
+"""The variable that says where reports are served."""
 _SOURCES_SHOWN = 20
 _LARGEST_PLOT = 200_000
 
@@ -44,11 +46,11 @@ def metadata_of(result: Materialized, project: Project) -> dict[str, Any]:
 
 def _links(result: Materialized, project: Project) -> dict[str, str]:
     manifest, links = result.manifest, {}
-    # With the embedded MLflow, it is `weightline ui` that shows the project.
-    is_embedded = project.tracking_uri.startswith("sqlite:")
-    reports = os.environ.get(REPORTS_URL) or (is_embedded and f"http://127.0.0.1:{REPORTS_PORT}")
-    if stage_named(manifest.stage).judges and reports:
-        links["report"] = f"{reports}/{manifest.key}"
+    if stage_named(manifest.stage).judges:
+        # With the embedded MLflow, it is `weightline ui` that shows the project.
+        is_embedded = project.tracking_uri.startswith("sqlite:")
+        if reports := os.environ.get(REPORTS_URL) or (is_embedded and links_url(project.home)):
+            links["report"] = f"{reports}/{manifest.key}"
     if result.tracking_url:
         links["mlflow"] = result.tracking_url
         if model := re.fullmatch(r"models:/(.+)/(\d+)", manifest.details.get("model_uri") or ""):

@@ -1,7 +1,9 @@
 """A project's running `weightline ui`: finding it, calling its API, and having it reload."""
 
 import contextlib
+import fcntl
 import json
+import time
 import urllib.request
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,9 +11,13 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from weightline.base.errors import InputError
 from weightline.base.processes import ProcessIdentity
 from weightline.engine.project import Project
 from weightline.recipe.recipe import SETTINGS_FILE
+from weightline_jobs.instance import SECONDS_TO_LOAD
+
+_LOOKS_FOR_AN_ADDRESS = 300
 
 
 class Served(BaseModel):
@@ -21,8 +27,32 @@ class Served(BaseModel):
 
 
 @contextlib.contextmanager
-def advertising(project: Project, url: str, dagster_home: Path) -> Iterator[None]:
-    served = Served(url=url, dagster_home=dagster_home.resolve(), process=ProcessIdentity.own())
+def being_the_only_ui(project: Project, served: Served) -> Iterator[None]:
+    """Two daemons would each launch every schedule. It holds from before any server starts."""
+    project.home.mkdir(exist_ok=True)
+    with (path := project.home / "ui.lock").open("a") as lock:
+        for _ in range(_LOOKS_FOR_AN_ADDRESS):
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if (other := _served(path)) and other.process.is_running() is not False:
+                where = "" if other.process.is_running() else f" on {other.process.host}"
+                raise InputError(
+                    f"this project's UI is already at {other.url}{where}, as process "
+                    f"{other.process.pid}. Open that, or stop it first."
+                )
+            time.sleep(0.1)  # The other has yet to write its address.
+        else:
+            raise InputError(f"another `weightline ui` holds {path}. Stop it first.")
+        lock.truncate(0)
+        lock.write(served.model_dump_json())
+        lock.flush()
+        yield
+
+
+@contextlib.contextmanager
+def advertising(project: Project, served: Served) -> Iterator[None]:
+    """For as long as it answers."""
     (path := project.home / "ui.json").write_text(served.model_dump_json())
     try:
         yield
@@ -31,11 +61,15 @@ def advertising(project: Project, url: str, dagster_home: Path) -> Iterator[None
 
 
 def running_ui(project: Project) -> Served | None:
+    served = _served(project.home / "ui.json")
+    return served if served and served.process.is_running() else None
+
+
+def _served(path: Path) -> Served | None:
     try:
-        served = Served.model_validate_json((project.home / "ui.json").read_bytes())
+        return Served.model_validate_json(path.read_bytes())
     except (OSError, ValidationError):
         return None
-    return served if served.process.is_running() else None
 
 
 def ask_ui(url: str, query: str, variables: Mapping[str, Any], seconds: float) -> Any:
@@ -52,7 +86,6 @@ _LOCATIONS = "{ workspaceOrError { ... on Workspace { locationEntries { name } }
 _RELOAD = """mutation($name: String!) {
     reloadRepositoryLocation(repositoryLocationName: $name) { __typename }
 }"""
-_PATIENCE_SECONDS = 180
 
 
 class Reloader:
@@ -80,4 +113,4 @@ class Reloader:
         return files
 
     def _ask(self, query: str, **variables: str) -> Any:
-        return ask_ui(self._url, query, variables, _PATIENCE_SECONDS)["data"]
+        return ask_ui(self._url, query, variables, SECONDS_TO_LOAD)["data"]

@@ -102,7 +102,7 @@ def without_their_processes(lab, monkeypatch):
 
     for name in ("_start", "_wait_until_listening", "_check_alive", "_stop"):
         monkeypatch.setattr(ui, name, lambda *_: None)
-    monkeypatch.setattr(ui, "_bind", lambda port: port)
+    monkeypatch.setattr(ui, "bindable", lambda port: port)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(report_server, "serving_reports", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(ui_api.Reloader, "poll", interrupt)

@@ -29,3 +29,13 @@ def test_the_servers_of_the_ui_find_the_settings_and_share_the_history(project):
 
     with open_instance(project) as instance:
         assert instance.has_asset_key(dg.AssetKey("corpus"))
+
+
+@pytest.mark.parametrize(("edit", "seconds"), [("", 86_400), ("# Mine.\n", 180)])
+def test_an_earlier_releases_settings_get_time_to_load_unless_edited(tmp_path, edit, seconds):
+    file = dagster_home(project := Project(tmp_path)) / "dagster.yaml"
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:5]) + edit)
+
+    with open_instance(project) as instance:
+        assert instance.code_server_process_startup_timeout == seconds
+        assert instance.code_server_reload_timeout == seconds

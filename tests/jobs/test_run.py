@@ -229,7 +229,7 @@ def test_what_is_built_can_be_had_while_its_source_does_not_answer(lab):
 
 
 def test_the_uis_servers_never_get_one_port(empty_lab, monkeypatch):
-    monkeypatch.setattr(ui, "_bind", lambda port: port or 40000)
+    monkeypatch.setattr(ui, "bindable", lambda port: port or 40000)
 
     assert ui._usual_or_free(5000, {"Dagster": 3000}) == 5000
     assert ui._usual_or_free(5000, {"Dagster": 5000}) == 40000

@@ -7,20 +7,26 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from weightline.base.errors import InputError, StageFailed
+from weightline.base.links import add_link_port, bindable, link_ports, links_url
+from weightline.base.processes import ProcessIdentity
+from weightline.base.units import format_duration
 from weightline.engine.project import Project
 from weightline.store.disk import require_writable
-from weightline_assets import REPORTS_PORT, REPORTS_URL
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import print_json, say
-from weightline_jobs.instance import dagster_home, plain_path_to
+from weightline_jobs.instance import SECONDS_TO_LOAD, dagster_home, plain_path_to
+
+if TYPE_CHECKING:
+    from weightline_jobs.ui_api import Served
 
 _HOST = "127.0.0.1"
-_START_SECONDS = 180
+_USUAL_REPORTS_PORT = 3001
+_SECONDS_BETWEEN_NOTICES = 45
 _STOP_SECONDS = 30
 
 
@@ -38,17 +44,24 @@ def ui(
     folder: options.ProjectFolder = None,
 ) -> None:
     """Serve the Dagster UI, its daemon and MLflow, on loopback."""
-    from weightline_jobs.report_server import serving_reports
-    from weightline_jobs.ui_api import Reloader, advertising, running_ui
+    from weightline_jobs.ui_api import Served, being_the_only_ui
 
     project = options.open_project(folder)
-    if running := running_ui(project):  # Two daemons would each launch every schedule.
-        raise InputError(
-            f"this project's UI is already at {running.url}, as process {running.process.pid}. "
-            "Open that, or stop it first."
-        )
     if mlflow_port == port:
         raise InputError(f"--port and --mlflow-port are both {port}. Change one of them.")
+    require_writable(project.home)
+    home, own = dagster_home(project).resolve(), ProcessIdentity.own()
+    served = Served(url=f"http://{_HOST}:{port}", dagster_home=home, process=own)
+    with being_the_only_ui(project, served):
+        _serve(project, served, port, mlflow_port, as_json)
+
+
+def _serve(
+    project: Project, served: "Served", port: int, mlflow_port: int | None, as_json: bool
+) -> None:
+    from weightline_jobs.report_server import serving_reports
+    from weightline_jobs.ui_api import Reloader, advertising
+
     embedded = project.tracking_uri.startswith("sqlite:")
     ports = {"Dagster": _claim(port, "--port")}
     if embedded:
@@ -56,10 +69,12 @@ def ui(
             _claim(mlflow_port, "--mlflow-port") if mlflow_port else _usual_or_free(5000, ports)
         )
     urls = {name: f"http://{_HOST}:{number}" for name, number in ports.items()}
-    require_writable(project.home)
-    reports_port = _usual_or_free(REPORTS_PORT, ports)
+    for_links = _ports_for_links(project, ports)
     env = os.environ | {
-        REPORTS_URL: f"http://{_HOST}:{reports_port}",
+        "WEIGHTLINE_REPORTS_URL": links_url(project.home) or "",
+        "DAGSTER_REPOSITORY_GRPC_TIMEOUT_SECONDS": str(SECONDS_TO_LOAD),
+        # Or the code server ends itself when a busy machine holds up its heartbeat for 30 s.
+        "DAGSTER_GRPC_PROXY_HEARTBEAT_TTL_SECONDS": "600",
         "WEIGHTLINE_PROJECT": str(project.root),
         "DAGSTER_DISABLE_TELEMETRY": "true",
         "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -68,7 +83,6 @@ def ui(
     if embedded:
         from weightline.tracking.connection import connect
 
-        env["WEIGHTLINE_MLFLOW_URL"] = urls["MLflow"]
         connect(project.tracking_uri, project.home)  # Creates the database safely beside a run.
 
     for ending in (signal.SIGTERM, signal.SIGHUP):
@@ -79,11 +93,11 @@ def ui(
     try:
         env["DAGSTER_HOME"] = str(stack.enter_context(plain_path_to(dagster_home(project))))
         stack.callback(lambda: _stop(list(servers.values())))
-        stack.enter_context(serving_reports(project.root, reports_port))
+        stack.enter_context(serving_reports(project.root, for_links, urls.get("MLflow")))
         for name, number in ports.items():
             servers[name] = _start(project, name, number, env)
         _wait_until_listening(project, servers, ports)
-        stack.enter_context(advertising(project, urls["Dagster"], dagster_home(project)))
+        stack.enter_context(advertising(project, served))
         say("\n".join(f"{name:8} {url}" for name, url in urls.items()))
         say("Ctrl-C stops them. Jobs that are running go on.")
         if as_json:
@@ -97,6 +111,19 @@ def ui(
         say("Stopping.")
     finally:
         stack.close()
+
+
+def _ports_for_links(project: Project, promised: dict[str, int]) -> list[int]:
+    def is_free(port: int) -> bool:
+        return port not in promised.values() and bool(bindable(port))
+
+    if not is_free(taken := link_ports(project.home)[-1]):
+        add_link_port(project.home)
+        say(
+            f"Port {taken} is in use. Earlier links to reports and MLflow need it, and work "
+            "again once `weightline ui` starts while it is free."
+        )
+    return list(filter(is_free, [*link_ports(project.home), _USUAL_REPORTS_PORT]))
 
 
 def _start(project: Project, name: str, port: int, env: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -122,12 +149,17 @@ def _start(project: Project, name: str, port: int, env: dict[str, str]) -> subpr
 def _wait_until_listening(
     project: Project, servers: dict[str, subprocess.Popen[bytes]], ports: dict[str, int]
 ) -> None:
-    deadline = time.monotonic() + _START_SECONDS
+    """With no limit: a server that can't start ends, and that is noticed."""
+    began = said_at = time.monotonic()
     for name, port in ports.items():
         while not _listens(port):
             _check_alive(project, servers)
-            if time.monotonic() > deadline:
-                raise StageFailed(f"{name} did not start. See {project.home / name.lower()}.log.")
+            if time.monotonic() - said_at > _SECONDS_BETWEEN_NOTICES:
+                said_at = time.monotonic()
+                say(
+                    f"{name} is still starting after {format_duration(said_at - began)}, as "
+                    f"happens on a busy machine. Waiting; see {project.home / name.lower()}.log."
+                )
             time.sleep(0.3)
 
 
@@ -153,22 +185,13 @@ def _signal_group(server: subprocess.Popen[bytes], number: signal.Signals) -> No
 
 
 def _claim(port: int, flag: str) -> int:
-    if not _bind(port):
+    if not bindable(port):
         raise InputError(f"{flag}: port {port} is in use. Choose another, such as {port + 1}.")
     return port
 
 
 def _usual_or_free(usual: int, promised: dict[str, int]) -> int:
-    return (usual not in promised.values() and _bind(usual)) or _bind(0)
-
-
-def _bind(port: int) -> int:
-    """The port if it is free, any free one for 0, and else 0."""
-    try:
-        with socket.create_server((_HOST, port)) as probe:
-            return probe.getsockname()[1]
-    except OSError:
-        return 0
+    return (usual not in promised.values() and bindable(usual)) or bindable(0)
 
 
 def _listens(port: int) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from weightline.base.errors import DamagedFile, StoreError
 from weightline.base.hashing import fingerprint
+from weightline.base.links import mlflow_url
 from weightline.base.secrets import hide_secrets
 from weightline.store.manifest import Manifest, Record
 from weightline.store.store import Store
@@ -44,6 +45,7 @@ class Tracker:
         mirrors: Mapping[str, Mirror] | None = None,
     ) -> None:
         self._store, self._uri, self.warn = store, uri, warn
+        self._home = home
         self._mlflow = mlflow = MlflowRuns(store, uri, home, experiment)
         common = store, home, lambda text: self.warn(text)
         title = f"MLflow at {without_credentials(uri)}"
@@ -91,8 +93,11 @@ class Tracker:
         if (saved := self._saved(key)) is None:
             return None
         # A browser may know the server by another name than a pod does.
-        default = "http://127.0.0.1:5000" if is_sqlite(self._uri) else saved.server
-        page = os.environ.get("WEIGHTLINE_MLFLOW_URL") or default
+        page = os.environ.get("WEIGHTLINE_MLFLOW_URL") or (
+            mlflow_url(self._home) if is_sqlite(self._uri) else saved.server
+        )
+        if page is None:
+            return None
         run = f"experiments/{saved.experiment_id}/runs/{saved.run_id}"
         # A run's page opens in the GenAI view unless the link says otherwise.
         return f"{page.rstrip('/')}/#/{run}?workflowType=machine_learning"
