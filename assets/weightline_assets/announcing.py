@@ -10,8 +10,7 @@ from weightline.engine.materialize import Materialized
 from weightline.engine.notify import Notifier
 from weightline.engine.project import Project
 from weightline.job.stage import StageRef
-
-_INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
+from weightline_assets.liveness import INTERRUPTIONS
 
 
 def announce(
@@ -37,7 +36,7 @@ def announce(
 
     kinds = dg.DagsterEventType
     errors = [each.error for each in logged(kinds.STEP_FAILURE) if each.error]
-    if any(error.cls_name in _INTERRUPTIONS for error in errors):
+    if any(error.cls_name in INTERRUPTIONS for error in errors):
         return
     made = {
         e.materialization.asset_key: e.materialization for e in logged(kinds.ASSET_MATERIALIZATION)

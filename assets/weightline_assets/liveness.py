@@ -1,9 +1,10 @@
-"""Ends the record of a run whose process was killed.
+"""Runs that were cut off, and ended neither by a step's fault nor by a cancellation.
 
-Dagster would leave it "started" for ever, where it holds one of the queue's few places.
+Dagster would leave a killed one "started" for ever, where it holds one of the queue's few places.
 """
 
 import contextlib
+from typing import Literal
 
 import dagster as dg
 import psutil
@@ -12,8 +13,9 @@ from pydantic import ValidationError
 from weightline.base.processes import ProcessIdentity
 
 _PROCESS_TAG = "weightline/process"
-_DIED_TAG = "weightline/died"
+INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 _IN_A_PROCESS = [dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+_CANCELLED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
 class _RunProcess(ProcessIdentity):
@@ -42,14 +44,22 @@ def fail_dead_runs(instance: dg.DagsterInstance) -> None:
             continue
         # It may have ended well since it was listed.
         if (now := instance.get_run_by_id(run.run_id)) and not now.is_finished:
-            instance.add_run_tags(run.run_id, {_DIED_TAG: run.run_id})
             instance.report_run_failed(
                 now, "Its process was killed. Its job may go on, and the next run attaches to it."
             )
 
 
-def has_died(run: dg.DagsterRun) -> bool:
-    return run.tags.get(_DIED_TAG) == run.run_id
+def how_it_was_cut_off(
+    instance: dg.DagsterInstance, run: dg.DagsterRun
+) -> Literal["interrupted", "died"] | None:
+    """Of a run that is no longer under way. To stop `weightline ui` interrupts its runs."""
+    if run.is_success or run.status in _CANCELLED:
+        return None
+    failed = instance.all_logs(run.run_id, of_type=dg.DagsterEventType.STEP_FAILURE)
+    errors = [each.get_dagster_event().step_failure_data.error for each in failed]
+    if any(error and error.cls_name in INTERRUPTIONS for error in errors):
+        return "interrupted"
+    return None if errors or run.tags.get("dagster/failure_reason") == "STEP_FAILURE" else "died"
 
 
 def _process_of(run: dg.DagsterRun) -> _RunProcess | None:

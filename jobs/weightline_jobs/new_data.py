@@ -13,7 +13,7 @@ from weightline.engine.last_run import LastRun
 from weightline.engine.partitions import depends_on_earlier
 from weightline.engine.project import Project
 from weightline.store.manifest import Record
-from weightline_assets.liveness import has_died
+from weightline_assets.liveness import how_it_was_cut_off
 from weightline_jobs import recipe_runs
 
 NEW_DATA_SENSOR = "weightline_new_data_sensor"
@@ -186,8 +186,9 @@ class _Watch:
         """`runs` are those of one change, newest first. A failure must not loop."""
         if not runs:
             return True
-        if has_died(runs[0]):
-            return sum(map(has_died, runs)) < _MOST_RUNS_OF_A_CHANGE
+        endings = [how_it_was_cut_off(self._instance, run) for run in runs]
+        if endings[0]:  # What kills a run may do so every time, but an interruption is someone's.
+            return endings.count("died") < _MOST_RUNS_OF_A_CHANGE
         # It finished an earlier training, which kept to its own sources.
         has_resumed = runs[0].tags.get(_RESUMES_TAG, unfinished) != unfinished
         return has_resumed and not self._arrivals.needs_no_run(key or None)

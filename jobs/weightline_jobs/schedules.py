@@ -23,6 +23,8 @@ from weightline_jobs import recipe_runs
 from weightline_jobs.new_data import new_data_sensor
 
 _INPUTS_TAG = "weightline/inputs"
+# The next tick may be a month away, so the daemon takes up a run that was cut off.
+_RETRIED = {"dagster/max_retries": "20", "dagster/retry_on_asset_or_op_failure": "false"}
 _MOST_RUNS_OF_A_TICK = 50
 # Only `dagster job backfill` needs a job, and each costs every load a pass over all assets.
 _MOST_JOBS = 20
@@ -96,7 +98,7 @@ def _tick(
     try:
         return _requests(project, recipe, instance, keys, busy)
     except (WeightlineError, OSError):  # A run will meet the same fault, and it tells someone.
-        return [recipe_runs.run_request(project, name, keys[-1], {})]
+        return [recipe_runs.run_request(project, name, keys[-1], _RETRIED)]
 
 
 def _requests(
@@ -118,7 +120,7 @@ def _requests(
     # Runs that share this tag wait for each other, where their partitions must be in order.
     together = {recipe_runs.BACKFILL_TAG: uuid.uuid4().hex[:8]} if len(wanted) > 1 else {}
     return [
-        recipe_runs.run_request(project, name, key, tick.tags(key) | together, run_key=key)
+        recipe_runs.run_request(project, name, key, tick.tags(key) | together | _RETRIED, key)
         for key in wanted[:_MOST_RUNS_OF_A_TICK]
     ]
 

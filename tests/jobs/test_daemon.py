@@ -1,6 +1,7 @@
 """The real daemon, left alone."""
 
 import json
+import urllib.request
 
 import dagster as dg
 import pytest
@@ -11,15 +12,34 @@ from support.lab import until
 from support.stages import prose
 from support.ui import serving
 from weightline_jobs.instance import dagster_home
-from weightline_jobs.recipe_runs import partition_of
+from weightline_jobs.recipe_runs import RECIPE_TAG, partition_of
+from weightline_jobs.runner import open_instance
 
 pytestmark = pytest.mark.slow
+
+LINKS = ("report", "mlflow")
+
+
+def follow_links(ui, links):
+    with urllib.request.urlopen(links["report"]) as page:
+        assert b"The miller" in page.read()
+    with urllib.request.urlopen(links["mlflow"]) as page:
+        assert page.url.startswith(ui.mlflow)
+
+
+def has_begun(lab, name):
+    with open_instance(lab.project) as instance:
+        runs = instance.get_runs(dg.RunsFilter(tags={RECIPE_TAG: name}))
+        return any(instance.get_run_step_stats(run.run_id) for run in runs)
 
 
 def test_it_retrains_on_new_data_moves_the_alias_and_backfills(lab):
     release = {"alias": "champion", "require": {"bits_per_byte": "<= 8"}}
     lab.recipe(release=release, schedule="* * * * *")
     lab.cli("run", "tiny")
+    with open_instance(lab.project) as instance:
+        event = instance.get_latest_materialization_event(dg.AssetKey(["tiny", "report"]))
+    links = {name: event.asset_materialization.metadata[name].value for name in LINKS}
     # It shares tiny's training, so that both kinds of schedule cost only one.
     lab.recipe("eager", release=release, schedule={"on_change": True, "settle": "2s"})
     monthly(lab, partitions={"continue_from": "previous", "if_empty": "skip"})
@@ -34,6 +54,12 @@ def test_it_retrains_on_new_data_moves_the_alias_and_backfills(lab):
     assert champions() == {"tiny": 1}
     lab.write("data/b.txt", prose(seed=5))
     with serving(lab) as ui:
+        follow_links(ui, links)
+        until(lambda: lab.workers() and has_begun(lab, "eager"), seconds=300, pause=0.5)
+    assert champions() == {"tiny": 1}
+
+    with serving(lab) as ui:  # On other ports, and with the runs that the stop has cut off.
+        follow_links(ui, links)
         command = ("backfill", "monthly", "--to", MONTHS[1], "--until", "corpus")
         done = lab.cli(*command, "--cluster", "local", "--json")
         until(lambda: champions() == {"tiny": 2, "eager": 1}, seconds=600, pause=1)

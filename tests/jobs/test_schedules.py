@@ -13,6 +13,7 @@ from weightline.store.history import Entry, History, Slot
 from weightline.store.manifest import Input
 from weightline_jobs import recipe_runs
 from weightline_jobs.new_data import BUDGET_SECONDS, NEW_DATA_SENSOR
+from weightline_jobs.runner import open_instance
 
 NIGHTLY = "0 3 * * *"
 SETTLE = 301
@@ -129,6 +130,34 @@ def test_a_change_whose_run_was_killed_gets_another_but_not_for_ever(lab, instan
 
     assert ticker.sensor("tiny") == []
     assert [run.status.value for run in instance.get_runs()] == ["FAILURE"] * 3
+
+
+def test_a_change_outlasts_any_number_of_stops_of_the_ui(lab, instance, monkeypatch):
+    lab.recipe(schedule="on_change")
+    ticker = Ticker(lab, instance)
+    lab.write("data/b.txt", "new")
+    assert ticker.sensor("tiny") == []
+
+    for _ in range(4):
+        [run] = ticker.sensor("tiny", after=SETTLE)
+        ticker.interrupt(run)
+    [run] = ticker.sensor("tiny")
+    instance.report_run_failed(run)  # As the code server does when a run's process is killed.
+    [silent] = ticker.sensor("tiny")
+    monkeypatch.setattr(recipe_runs, "_LONGEST_SILENCE", 0)
+    [run] = ticker.sensor("tiny")
+    instance.report_run_canceled(run)
+    assert ticker.sensor("tiny") == [] and run.run_id != silent.run_id
+
+
+def test_the_daemon_retries_a_cron_run_only_if_it_was_cut_off(empty_lab):
+    empty_lab.recipe(schedule=NIGHTLY)
+    with open_instance(empty_lab.project) as instance:
+        ticker = Ticker(empty_lab, instance)
+        ticker.end(ticker.cron("tiny"), failed=True)
+        ticker.interrupt(*ticker.cron("tiny"))
+        runs = instance.get_runs(ascending=True)
+    assert [run.tags["dagster/will_retry"] for run in runs] == ["false", "true"]
 
 
 @pytest.mark.parametrize(

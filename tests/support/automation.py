@@ -4,7 +4,10 @@ import time
 from datetime import UTC, datetime
 
 import dagster as dg
+from dagster._core.events import JobFailureData, RunFailureReason
+from dagster._core.execution.plan.objects import StepFailureData
 from dagster._core.test_utils import create_run_for_test
+from dagster._utils.error import SerializableErrorInfo
 
 from support.stages import prose
 from weightline_jobs import build_definitions
@@ -55,7 +58,24 @@ class Ticker:
                 event = dg.DagsterEvent("ASSET_CHECK_EVALUATION", "job", event_specific_data=check)
                 self.instance.report_dagster_event(event, run.run_id)
             kind = "PIPELINE_FAILURE" if failed or missed_gate else "PIPELINE_SUCCESS"
-            self.instance.report_dagster_event(dg.DagsterEvent(kind, run.job_name), run.run_id)
+            if failed or missed_gate:
+                self._fail_step(run, "Failure")
+            self._report(run, kind, RunFailureReason.STEP_FAILURE)
+
+    def interrupt(self, run):
+        """As when `weightline ui` is stopped."""
+        self._fail_step(run, "DagsterExecutionInterruptedError")
+        self._report(run, "PIPELINE_FAILURE", RunFailureReason.UNEXPECTED_TERMINATION)
+
+    def _fail_step(self, run, error):
+        data = StepFailureData(SerializableErrorInfo("", [], error), None)
+        event = dg.DagsterEvent("STEP_FAILURE", run.job_name, event_specific_data=data)
+        self.instance.report_dagster_event(event, run.run_id)
+
+    def _report(self, run, kind, reason):
+        data = JobFailureData(None, reason) if kind == "PIPELINE_FAILURE" else None
+        event = dg.DagsterEvent(kind, run.job_name, event_specific_data=data)
+        self.instance.report_dagster_event(event, run.run_id)
 
     def _clock(self):
         self.now += self.seconds_per_look
