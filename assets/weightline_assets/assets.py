@@ -101,7 +101,8 @@ class AssetGraph:
         spec = dg.AssetSpec(
             key=[recipe.name, SOURCES],
             description="Your files as they are now. When they change, the corpus is unsynced.",
-            group_name=_group(recipe),
+            # The UI refuses to materialize a group that holds an external asset.
+            group_name="source_files",
             partitions_def=partitions_def(recipe),
             metadata={"recipe": recipe.place("data")},
         )

@@ -2,16 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import dagster as dg
 
 from weightline.base.errors import GateMissed
+from weightline.engine.graph import stages_of
 from weightline.engine.materialize import Materialized
 from weightline.job.stage import StageRef
 from weightline.recipe.recipe import Recipe
 from weightline.stages.releasing.verdict import Verdict, gates_of
 from weightline_assets.partitions import partitions_def
+
+NOT_RELEASED = "not released"
 
 
 def check_specs(recipe: Recipe, report: StageRef) -> list[dg.AssetCheckSpec]:
@@ -72,6 +75,21 @@ def missed_gates(report: Materialized) -> GateMissed:
     assert verdict
     subject = " ".join(filter(None, [report.ref.recipe, report.partition]))
     return verdict.refusal(subject, f"{report.uri}/report.html")
+
+
+def show_refusal(context: dg.OpExecutionContext, recipe: Recipe, missed: Sequence[str]) -> None:
+    """On the run's row in every list of runs, and on the asset that is now left out."""
+    text = " ".join(missed)
+    context.instance.add_run_tags(context.run_id, {"not_released": f"{recipe.name}: {text}"})
+    for stage in stages_of(recipe):
+        if stage.acts:
+            observation = dg.AssetObservation(
+                [recipe.name, stage.name],
+                description=f"Not released: {text}",
+                partition=context.partition_key if context.assets_def.partitions_def else None,
+                metadata={NOT_RELEASED: text},
+            )
+            context.log_event(observation)
 
 
 def _verdict(report: Materialized) -> Verdict | None:

@@ -17,7 +17,13 @@ from weightline.recipe.overrides import Overrides
 from weightline.stages import stage_named
 from weightline.store.disk import disk_fault
 from weightline_assets.announcing import announce
-from weightline_assets.checks import check_results, missed_gates, unjudged
+from weightline_assets.checks import (
+    NOT_RELEASED,
+    check_results,
+    missed_gates,
+    show_refusal,
+    unjudged,
+)
 from weightline_assets.daemon import sensor_is_on
 from weightline_assets.liveness import note_process
 from weightline_assets.metadata import metadata_of
@@ -107,6 +113,7 @@ def stage_step(
         raise failure("A run builds one partition. For a range, launch a backfill.")
     if stage_named(ref.stage).pins_sources and context.assets_def.partitions_def:
         _introduce_sources(context, dg.AssetKey([ref.recipe, SOURCES]))
+    refusal = None
     try:
         result = materialize_stage(context, engine, ref)
     except EmptyPartition as empty:
@@ -116,13 +123,17 @@ def stage_step(
     else:
         version, metadata = result.manifest.digest, metadata_of(result, resolver.project)
         verdicts = check_results(checks, result)
-        if not all(each.passed for each in verdicts):
-            engine.failures.append(missed_gates(result))
+        if missed := [str(each.description) for each in verdicts if not each.passed]:
+            engine.failures.append(refusal := missed_gates(result))
+            metadata = {NOT_RELEASED: " ".join(missed), **metadata}
+            show_refusal(context, resolver.recipe(ref.recipe), missed)
     if context.selected_asset_keys:
         yield dg.MaterializeResult(
             asset_key=list(ref), data_version=dg.DataVersion(version), metadata=metadata
         )
     yield from verdicts
+    if refusal:  # Dagster's own error would name the checks, and neither value nor limit.
+        raise failure(str(refusal))
 
 
 @ctrl_c.within_step()

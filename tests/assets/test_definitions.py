@@ -57,7 +57,7 @@ def test_each_asset_describes_itself(empty_lab):
         if spec.key.path[-1] != "sources":
             assert spec.kinds
             assert spec.description.endswith("\n\nTales of a mill.")
-        assert spec.group_name == "tiny"
+        assert spec.group_name == ("source_files" if spec.key.path[-1] == "sources" else "tiny")
         assert "recipes/tiny.yaml" in spec.metadata["recipe"]
 
 

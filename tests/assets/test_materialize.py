@@ -106,6 +106,12 @@ def test_a_missed_gate_leaves_a_report_with_a_red_check_and_no_release(lab):
     assert checks["validation_loss_limit"].passed
     missed = checks["bits_per_byte_limit"]
     assert not missed.passed and "must be <= 0.1" in missed.description
+    assert next(iter(made["report"].metadata.items())) == (
+        "not released",
+        dg.MetadataValue.text(missed.description),
+    )
+    [failed] = result.get_step_failure_events()
+    assert f"is not released:\n  {missed.description}" in failed.step_failure_data.error.message
     assert missed.metadata["limit"].value == 0.1
     assert missed.metadata["value"].value == made["evaluation"].metadata["bits_per_byte"].value
 
@@ -115,7 +121,7 @@ def test_the_link_to_a_report_serves_that_page_alone(lab, monkeypatch):
         port = probe.getsockname()[1]
     monkeypatch.setenv("WEIGHTLINE_REPORTS_URL", server := f"http://127.0.0.1:{port}")
     link = materializations(materialize(lab, "tiny/report"))["report"].metadata["report"].value
-    with serving_reports(lab.root, port):
+    with serving_reports(lab.root, [port]):
         with urllib.request.urlopen(link) as page:
             assert "The miller" in page.read().decode()
         for url, host, status in [

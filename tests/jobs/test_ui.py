@@ -65,7 +65,7 @@ def follow_the_lineage(ui, page):
         page.get_by_text(stage, exact=True).first.wait_for()
 
     page.goto(f"{ui.dagster}/assets/tiny/report")
-    mlflow = page.locator(f'a[href^="{ui.mlflow}"]').first.get_attribute("href")
+    mlflow = page.locator('a[href*="/mlflow/#/"]').first.get_attribute("href")
     report = page.get_by_role("row").filter(has_text=re.compile("^report")).get_by_role("link")
     report_url = report.first.get_attribute("href")
     page.get_by_text("[Show Markdown]").first.click()
@@ -74,21 +74,31 @@ def follow_the_lineage(ui, page):
     page.get_by_text("The miller").first.wait_for()
     page.goto(mlflow)
     page.get_by_text(re.compile("tokens_per_second")).first.wait_for()
+    assert page.url.startswith(ui.mlflow)
 
 
 def miss_a_gate(ui, page):
     before = len(ui.runs())
     page.goto(ui.group("gated"))
     page.get_by_text("release", exact=True).first.wait_for()
-    page.get_by_role("button", name="Materialize all").click()
+    page.get_by_text("gated", exact=True).last.click(button="right")
+    page.get_by_text(re.compile("^Materialize assets")).click()
     until(lambda: len(ui.runs()) > before, pause=0.5)
     page.goto("about:blank")
     assert ui.ended_run()["status"] == "FAILURE"
     statuses = ui.statuses()
     assert (statuses["gated/report"], statuses["gated/release"]) == ("FRESH", "MISSING")
+    why = r"bits_per_byte is [\d.]+, but must be <= 0\.1"
+    for path, words in [
+        (f"runs/{ui.runs()[0]['id']}", f"is not released:\\s+{why}"),
+        ("runs", f"not_released.*{why}"),
+        ("assets/gated/report", why),
+    ]:
+        page.goto(f"{ui.dagster}/{path}")
+        page.get_by_text(re.compile(words)).first.wait_for()
     page.goto(f"{ui.dagster}/assets/gated/report?view=checks")
     page.get_by_text("Failed", exact=True).first.wait_for()
-    page.get_by_text(re.compile(r"bits_per_byte is [\d.]+, but must be <= 0\.1")).first.wait_for()
+    page.get_by_text(re.compile(why)).first.wait_for()
 
 
 def backfill(ui, page):
