@@ -85,6 +85,8 @@ class RunLog(Observer):
             known = {name: values[name] for name in _FIGURES if name in values}
             self._latest = "".join(_FIGURES[name].format(value) for name, value in known.items())
             self._figures = {name: value for name, value in known.items() if math.isfinite(value)}
+        elif event.kind == "training":  # A retry goes back to its checkpoint.
+            self._latest, self._figures = "", {}
         elif event.kind == "checkpoint":
             self._context.log.info(f"Stored the checkpoint of step {data['step']}.")
         elif event.kind == "progress":

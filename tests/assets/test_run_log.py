@@ -60,6 +60,19 @@ def test_a_long_run_logs_its_progress_ever_more_rarely(tmp_path, monkeypatch):
     assert len(lines) == 30 + 6
 
 
+def test_a_retry_does_not_show_the_loss_of_a_step_that_was_lost(tmp_path):
+    log, lines, _ = run_log(Observer(), tmp_path)
+
+    for event in as_read(
+        ("metrics", {"step": 3, "values": {"loss": 2.5}}),
+        ("training", {"resumed_from_step": 1}),
+        ("progress", {"done": 2, "total": 4, "unit": "steps"}),
+    ):
+        log.tell(event)
+
+    assert lines == ["2 of 4 steps"]
+
+
 def test_a_loss_without_a_speed_is_shown(tmp_path):
     log, lines, observed = run_log(Observer(), tmp_path)
 

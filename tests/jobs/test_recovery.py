@@ -143,7 +143,7 @@ def test_a_gang_outlives_a_preemption_a_kill_and_a_stall(lab, faults, undisturbe
     assert weights["metrics"]["attempts"] == 4
     assert stored_steps(lab).count(8) == 1
     assert "Going on from its checkpoint" in said
-    assert "it was killed. (rank 1 on " in said
+    assert "it was killed (rank 1 on " in said
     assert "rank 1 on" in next(line for line in said.splitlines() if "stalled" in line)
     assert "in act" in lab.cli("logs", "tiny").stdout
     assert lab.workers() == []

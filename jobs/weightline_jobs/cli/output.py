@@ -85,11 +85,15 @@ def summary_of_metrics(metrics: Metrics) -> str:
         "parameters": lambda value: count_of(value, "parameter"),
         "steps": lambda value: count_of(value, "step"),
         "tokens": lambda value: count_of(value, "token"),
-        "train_loss": "loss {:.3f}".format,
+        "train_loss": "training loss {:.3f}".format,
         "first_reward": "reward from {:.3f}".format,
         "final_reward": "to {:.3f}".format,
         "tokens_per_second": lambda value: f"{format_count(value)} tokens/s",
-        "max_logit_error": "logits differ by up to {:.2g}".format,
+        "max_logit_error": lambda value: (
+            f"logits within {value:.2g} of the trained model's"
+            if value
+            else "same logits as the trained model"
+        ),
         "teacher_kl": "KL from the teacher {:.3f}".format,
         "validation_loss": "validation loss {:.3f}".format,
         "bits_per_byte": "{:.3f} bits per byte".format,

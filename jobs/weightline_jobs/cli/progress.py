@@ -79,7 +79,7 @@ class Display(Observer):
             if speed := values.get("tokens_per_second"):
                 self._measured.append(f"{format_count(speed)} tokens/s")
         elif event.kind == "training":
-            self._first = None
+            self._first, self._measured = None, []  # A retry goes back to its checkpoint.
         elif event.kind == "progress":
             self._show_progress(event)
 

@@ -142,7 +142,7 @@ def _say_how_it_went(run: Run, ending: Ending) -> None:
     writes = head_of(resolver.recipe(name)) == "causal_lm"
     if refused:
         place = resolver.recipe(name).place("release")
-        say(f"\nImprove the model, or loosen the gate at {place}, which trains nothing again.")
+        say(f"\nImprove the model, or loosen the gate at {place}. A new gate needs no training.")
         commands += [*[("chat", name)] * writes, ("run", name)]
     elif export:
         commands += [*[("chat", name), ("serve", name)] * writes, ("get", name, f"{name}-model")]

@@ -223,7 +223,9 @@ def _fault(progress: AttemptProgress, error: Event) -> str:
         return message  # It names its file and line, and no rank is to blame.
     if error.data["cause"] == "out_of_memory":
         message = _SHORT_OF.get(error.data.get("shortage"), "out of memory: ") + message
-    return f"{message} ({_where(progress, error)})"
+    where = _where(progress, error)
+    is_one_sentence = ". " not in message and "\n" not in message
+    return f"{message.removesuffix('.')} ({where})." if is_one_sentence else f"{message} ({where})"
 
 
 def _stall(progress: AttemptProgress, laggard: Event | None) -> str:
