@@ -2,12 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Sequence, Set
+from collections.abc import Set
 
 import dagster as dg
 
 from weightline.base.errors import GateMissed
-from weightline.engine.graph import stages_of
 from weightline.engine.materialize import Materialized
 from weightline.job.stage import StageRef
 from weightline.recipe.recipe import Recipe
@@ -15,6 +14,7 @@ from weightline.stages.releasing.verdict import Verdict, gates_of
 from weightline_assets.partitions import partitions_def
 
 NOT_RELEASED = "not released"
+_TAG = "not_released"
 
 
 def check_specs(recipe: Recipe, report: StageRef) -> list[dg.AssetCheckSpec]:
@@ -77,19 +77,20 @@ def missed_gates(report: Materialized) -> GateMissed:
     return verdict.refusal(subject, f"{report.uri}/report.html")
 
 
-def show_refusal(context: dg.OpExecutionContext, recipe: Recipe, missed: Sequence[str]) -> None:
-    """On the run's row in every list of runs, and on the asset that is now left out."""
-    text = " ".join(missed)
-    context.instance.add_run_tags(context.run_id, {"not_released": f"{recipe.name}: {text}"})
-    for stage in stages_of(recipe):
-        if stage.acts:
-            observation = dg.AssetObservation(
-                [recipe.name, stage.name],
-                description=f"Not released: {text}",
-                partition=context.partition_key if context.assets_def.partitions_def else None,
-                metadata={NOT_RELEASED: text},
-            )
-            context.log_event(observation)
+def tag_run(context: dg.OpExecutionContext, report: Materialized, passed: bool) -> None:
+    """Short, to fit the run's row in a list. A re-execution inherits it, and can't remove it."""
+    verdict = _verdict(report)
+    if verdict and not passed:
+        text = "; ".join(
+            f"{check.metric} {check.value:.4g}, limit {check.limit:.4g}"
+            if check.value is not None and check.limit is not None
+            else check.text
+            for check in verdict.checks
+            if not check.passed
+        )
+        context.instance.add_run_tags(context.run_id, {_TAG: text})
+    elif _TAG in context.run.tags:
+        context.instance.add_run_tags(context.run_id, {_TAG: "only in the original run"})
 
 
 def _verdict(report: Materialized) -> Verdict | None:

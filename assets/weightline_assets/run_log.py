@@ -35,7 +35,7 @@ class RunLog(Observer):
         self._began = time.monotonic()
         self._logged_at = float("-inf")
         self._observed_at = float("-inf")
-        self._latest = ""
+        self._latest, self._latest_step = "", 0
         self._has_failed = False
         self._figures: dict[str, float] = {}
         # A trial is no asset, and must leave no trace on one.
@@ -84,6 +84,7 @@ class RunLog(Observer):
             values = data["values"]
             known = {name: values[name] for name in _FIGURES if name in values}
             self._latest = "".join(_FIGURES[name].format(value) for name, value in known.items())
+            self._latest_step = data["step"]
             self._figures = {name: value for name, value in known.items() if math.isfinite(value)}
         elif event.kind == "training":  # A retry goes back to its checkpoint.
             self._latest, self._figures = "", {}
@@ -94,7 +95,9 @@ class RunLog(Observer):
             if overdue or data["done"] == data["total"]:
                 self._logged_at = time.monotonic()
                 of_total = f" of {data['total']:,}" if data["total"] else ""
-                self._context.log.info(f"{data['done']:,}{of_total} {data['unit']}{self._latest}")
+                unit = data["unit"] if data["total"] else f"{data['unit']} so far"
+                latest = self._latest_as_of(data["done"])
+                self._context.log.info(f"{data['done']:,}{of_total} {unit}{latest}")
             if self._figures and data["unit"].startswith("step"):
                 self._observe(data["done"], data["total"])
 
@@ -103,15 +106,20 @@ class RunLog(Observer):
         now = time.monotonic()
         return now - last > min(max(shortest, (now - self._began) / 100), _LONGEST_PAUSE)
 
+    def _latest_as_of(self, step: int) -> str:
+        """A step is counted before its loss is known, and not every step's is logged."""
+        is_earlier = self._latest and self._latest_step != step
+        return f"{self._latest} (at step {self._latest_step:,})" if is_earlier else self._latest
+
     def _observe(self, step: int, steps: int | None) -> None:
         """Show a training's progress on its asset, where the numbers are plotted."""
         if not self._asset or not self._is_due(self._observed_at, _SECONDS_BETWEEN_OBSERVATIONS):
             return
         self._observed_at, context = time.monotonic(), self._context
-        figures = {"step": step, **self._figures}
+        figures, latest = {"step": step, **self._figures}, self._latest_as_of(step)
         observation = dg.AssetObservation(
             self._asset,
-            description=f"Training: step {step:,}{f' of {steps:,}' if steps else ''}{self._latest}",
+            description=f"Training: step {step:,}{f' of {steps:,}' if steps else ''}{latest}",
             partition=context.partition_key if context.assets_def.partitions_def else None,
             metadata={f"live/{name}": value for name, value in figures.items()},
         )

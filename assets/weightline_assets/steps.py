@@ -21,7 +21,7 @@ from weightline_assets.checks import (
     NOT_RELEASED,
     check_results,
     missed_gates,
-    show_refusal,
+    tag_run,
     unjudged,
 )
 from weightline_assets.daemon import sensor_is_on
@@ -126,7 +126,8 @@ def stage_step(
         if missed := [str(each.description) for each in verdicts if not each.passed]:
             engine.failures.append(refusal := missed_gates(result))
             metadata = {NOT_RELEASED: " ".join(missed), **metadata}
-            show_refusal(context, resolver.recipe(ref.recipe), missed)
+        if checks:
+            tag_run(context, result, passed=not missed)
     if context.selected_asset_keys:
         yield dg.MaterializeResult(
             asset_key=list(ref), data_version=dg.DataVersion(version), metadata=metadata

@@ -73,6 +73,25 @@ def test_a_retry_does_not_show_the_loss_of_a_step_that_was_lost(tmp_path):
     assert lines == ["2 of 4 steps"]
 
 
+@pytest.mark.parametrize(
+    ("total", "line"),
+    [
+        (4, "2 of 4 steps, loss 2.5000 (at step 1)"),
+        (None, "2 steps so far, loss 2.5000 (at step 1)"),
+    ],
+)
+def test_a_line_of_progress_says_what_its_figures_are_of(tmp_path, total, line):
+    log, lines, _ = run_log(Observer(), tmp_path)
+
+    for event in as_read(
+        ("metrics", {"step": 1, "values": {"loss": 2.5}}),
+        ("progress", {"done": 2, "total": total, "unit": "steps"}),
+    ):
+        log.tell(event)
+
+    assert lines == [line]
+
+
 def test_a_loss_without_a_speed_is_shown(tmp_path):
     log, lines, observed = run_log(Observer(), tmp_path)
 

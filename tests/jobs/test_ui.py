@@ -91,7 +91,7 @@ def miss_a_gate(ui, page):
     why = r"bits_per_byte is [\d.]+, but must be <= 0\.1"
     for path, words in [
         (f"runs/{ui.runs()[0]['id']}", f"is not released:\\s+{why}"),
-        ("runs", f"not_released.*{why}"),
+        ("runs", r"not_released.*bits_per_byte [\d.]+, limit 0\.1"),
         ("assets/gated/report", why),
     ]:
         page.goto(f"{ui.dagster}/{path}")
