@@ -15,6 +15,7 @@ from weightline.engine.project import Project
 from weightline.stages import stage_named
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
+from weightline.tracking.connection import is_databricks
 
 REPORTS_URL = "WEIGHTLINE_REPORTS_URL"
 """The variable that says where reports are served."""
@@ -56,6 +57,11 @@ def _links(result: Materialized, project: Project) -> dict[str, str]:
         if model := re.fullmatch(r"models:/(.+)/(\d+)", manifest.details.get("model_uri") or ""):
             server, name = result.tracking_url.partition("#")[0], quote(model[1], safe="")
             links["model_version"] = f"{server}#/models/{name}/versions/{model[2]}"
+            if is_databricks(project.tracking_uri):
+                workspace, path = server.partition("/ml/experiments/")[0], name.replace(".", "/")
+                links["model_version"] = (
+                    f"{workspace}/explore/data/models/{path}/version/{model[2]}"
+                )
     if url := (manifest.details.get("pushed") or {}).get("url"):
         links["hub"] = url
     return links

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from weightline.base.errors import EmptyPartition, WeightlineError
+from weightline.base.errors import Cancelled, EmptyPartition, WeightlineError
 from weightline.base.interrupts import ctrl_c
 from weightline.engine.materialize import Materialized, Materializer
 from weightline.engine.project import Project
@@ -52,6 +52,18 @@ class Engine:
     ) -> None:
         project = self.materializer.resolver.project
         announce(project, instance, run_id, self.results, self.failures, warn)
+        self.materializer.trainings.finish_tracking(lambda: self._is_over(instance, run_id), warn)
+
+    def _is_over(self, instance: dg.DagsterInstance, run_id: str) -> bool:
+        """Not if it was cancelled, nor if another process has a later step to run."""
+        if self.failures:
+            return not any(isinstance(each, Cancelled) for each in self.failures)
+        kinds = dg.DagsterEventType
+        planned, made = (
+            {each.asset_key for each in instance.get_records_for_run(run_id, of_type=kind).records}
+            for kind in (kinds.ASSET_MATERIALIZATION_PLANNED, kinds.ASSET_MATERIALIZATION)
+        )
+        return planned <= made
 
 
 def engine_resource(root: Path) -> dg.ResourceDefinition:

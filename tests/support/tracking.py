@@ -24,7 +24,7 @@ class Project:
         self.store = Store(str(home / "store"))
         self.tracker = Tracker(self.store, self.uri, home, "demo", self.warnings.append, mirrors)
 
-    def attempt(self, steps, names=("loss",), generation=1):
+    def attempt(self, steps, names=("loss",), generation=1, per_chunk=1000):
         number = len(attempts(self.store, KEY)) + 1
         attempt = Attempt(self.store, KEY, number)
         work = WORK | {"made": Provenance(recipe="base", dagster_run_id=f"run-{number}")}
@@ -32,8 +32,10 @@ class Project:
             Task(stage="weights", key=KEY, name=f"job-{number}", generation=generation, **work)
         )
         data = ({"step": step, "values": dict.fromkeys(names, 1 / step)} for step in steps)
-        lines = "".join(Event(kind="metrics", data=entry).to_line() for entry in data)
-        self.store.storage.write(attempt.chunk_path("events", 0, 0), lines.encode())
+        lines = [Event(kind="metrics", data=entry).to_line() for entry in data]
+        for index, start in enumerate(range(0, len(lines), per_chunk)):
+            chunk = "".join(lines[start : start + per_chunk])
+            self.store.storage.write(attempt.chunk_path("events", 0, index), chunk.encode())
         return attempt
 
     @property
@@ -42,6 +44,7 @@ class Project:
 
     def run(self):
         self.tracker.catch_up(KEY)
+        self.tracker.finish()
         return self.client.get_run(self.tracker.run_id(KEY))
 
     def steps(self, name="loss"):

@@ -117,7 +117,7 @@ def resolve_alias(project: Project, recipe: str, alias: str, warn: Callable[[str
     if not same:
         raise InputError(
             f"{recipe}@{alias} is {release.title}, which this project did not build. "
-            f"Load it from MLflow, as models:/{recipe}@{alias}."
+            f"Load it from MLflow, as models:/{project.registered_name(recipe)}@{alias}."
         )
     chosen = max(same, key=lambda each: (each.model.key == release.export.key, _preference(each)))
     stage = chosen.stages_by_key[chosen.model.key]

@@ -25,6 +25,7 @@ from weightline.stages import STAGE_NAMES, all_stages, stage_named
 from weightline.stages.external.adapters import ADAPTERS
 from weightline.store.filesystems import is_url
 from weightline.store.store import Owner, Store
+from weightline.tracking.connection import is_databricks
 
 NO_OVERRIDES = Overrides()
 _TRAIN_SCHEMAS = TrainSchemas(objectives=OBJECTIVES, adapters=ADAPTERS)
@@ -81,6 +82,15 @@ class Project:
         if uri.startswith("sqlite:///"):
             return f"sqlite:///{self.root / uri.removeprefix('sqlite:///')}"
         return uri
+
+    @property
+    def experiment(self) -> str:
+        return self.settings.mlflow.experiment or self.root.name
+
+    def registered_name(self, recipe: str) -> str:
+        """Of the recipe's model in MLflow. Unity Catalog keeps names in lower case."""
+        place = self.settings.mlflow.models_in
+        return f"{place}.{recipe}".lower() if place and is_databricks(self.tracking_uri) else recipe
 
     @property
     def secret_names(self) -> set[str]:

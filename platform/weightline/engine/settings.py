@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, SecretStr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
 from weightline.base.errors import raise_together, suggest
 from weightline.base.secrets import declare_secrets, looks_secret, secret_values
@@ -19,6 +19,19 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Za-z_]\w*)(?::-([^}]*))?\}")
 _WEBHOOK = re.compile(r"https?://[!-~]+")
 
 
+def _catalog_and_schema(place: str) -> str:
+    if not re.fullmatch(r"[^\s./:']+\.[^\s./:']+", place):
+        raise ValueError("should be a catalog and a schema, such as main.language_models")
+    return place
+
+
+class MlflowNames(Section):
+    experiment: Annotated[str, Field(min_length=1, max_length=500)] | None = None
+    """Default: the project's folder's name. On Databricks, a path that starts at your home."""
+    models_in: Annotated[str, AfterValidator(_catalog_and_schema)] | None = None
+    """On Databricks, the CATALOG.SCHEMA of Unity Catalog that gets the releases."""
+
+
 class Settings(Section):
     project: Annotated[str, AfterValidator(checked_name)] | None = None
     """Folders with the same name here are one project to a store. `doctor` shows the default."""
@@ -28,6 +41,8 @@ class Settings(Section):
     """Passed to fsspec. The usual credential chains work without it."""
     tracking: str | None = None
     """An MLflow URI. Default: MLFLOW_TRACKING_URI, else sqlite:///.weightline/mlflow.db."""
+    mlflow: MlflowNames = MlflowNames()
+    """Where in MLflow the runs and the released models go."""
     also_track: AlsoTrack = AlsoTrack()
     """Other trackers that get each training's curves and results."""
     notify: SecretStr | None = None

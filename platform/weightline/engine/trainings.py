@@ -68,7 +68,16 @@ class Trainings:
             tracker.catch_up(weights.key)
         elif stage.scores:
             tracker.record_evaluation(weights.key, manifest)
+        else:
+            tracker.resume(weights.key)
         return tracker.link(weights.key)
+
+    def finish_tracking(self, is_last: Callable[[], bool], note: Callable[[str], None]) -> None:
+        """Wait for a tracker's backlog, unless a later stage would then wait too."""
+        if self._tracker and (backlogs := self._tracker.backlogs) and is_last():
+            for title in backlogs:
+                note(f"{title} is still catching up. If you stop this, the next run goes on.")
+            self._tracker.finish()
 
     def tracker(self, observer: Observer) -> Tracker:
         project = self._resolver.project
@@ -76,7 +85,7 @@ class Trainings:
             project.store.patient(0),
             project.tracking_uri,
             project.home,
-            project.root.name,
+            project.experiment,
             observer.warn,
             project.settings.also_track.chosen(),
         )

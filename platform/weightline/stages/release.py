@@ -13,7 +13,7 @@ from weightline.stages.external.stage_selection import (
     exports,
     why_no_export,
 )
-from weightline.stages.releasing import record
+from weightline.stages.releasing import record, unity_catalog
 from weightline.stages.releasing.champion import baselines, with_other_tokens
 from weightline.stages.releasing.copies import copies_of
 from weightline.stages.releasing.publisher import Publisher, is_shown
@@ -22,6 +22,7 @@ from weightline.stages.releasing.verdict import Verdict, gate_problems, judge
 from weightline.store.history import History, Slot
 from weightline.store.manifest import Input, Manifest, Metrics
 from weightline.store.store import Store
+from weightline.tracking.connection import is_databricks
 
 
 class ReleaseParams(Params):
@@ -82,6 +83,8 @@ class Release(Stage[ReleaseParams]):
             yield recipe.problem(
                 "release", "needs a name that MLflow can load. Rename the recipe, without : or @."
             )
+        if is_databricks(recipe.project.tracking_uri):
+            yield from unity_catalog.problems(recipe)
         file = PurePath(recipe.place("release.hub.repo").rpartition(":")[0])
         inherited = recipe.extends and file.parent.name == "recipes" and file.stem != recipe.name
         if recipe.release.hub and inherited:
@@ -151,7 +154,8 @@ class Release(Stage[ReleaseParams]):
         with Publisher.locked(project, target, work.report) as publisher:
             release, ledger = publisher.release(wanted), publisher.ledger
         work.report.note(ledger.outcome(target, release))
-        work.out.details["model_uri"] = f"models:/{target.name}/{release.version}"
+        registered = project.registered_name(target.name)
+        work.out.details["model_uri"] = f"models:/{registered}/{release.version}"
         if ledger.pushed and ledger.pushed.digest == export.digest:
             work.out.details["pushed"] = ledger.pushed.model_dump(include={"url", "commit"})
         noted = {"export": export.digest, "version": release.version}

@@ -6,36 +6,55 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from weightline.tracking.mlflow_internals import create_tables, move_artifact_root
+from weightline.tracking.mlflow_internals import create_tables, move_artifact_root, set_defaults
+
+T = TypeVar("T")
 
 _SQLITE = "sqlite:///"
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-_PATIENT_TIMEOUT = "300"
-# MLflow takes these from the environment alone. A user's own values win.
+# Defaults for MLflow's environment variables. A user's own values win.
+_HASTY = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0,
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": 5,
+    "MLFLOW_DATABRICKS_ENDPOINT_HTTP_RETRY_TIMEOUT": 1,
+}
+_PATIENT = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 6,  # With MLflow's own waits, two minutes.
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": 300,
+    "MLFLOW_DATABRICKS_ENDPOINT_HTTP_RETRY_TIMEOUT": 120,
+}
 _SETTINGS = {
-    "MLFLOW_CONFIGURE_LOGGING": "false",
-    "MLFLOW_DISABLE_AGENT_HINT": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    _TIMEOUT: "5",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_CONFIGURE_LOGGING": False,
+    "MLFLOW_DISABLE_AGENT_HINT": True,
+    "MLFLOW_DISABLE_TELEMETRY": True,
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": False,
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": True,
     # A pooled connection would go on writing to a database file that was deleted.
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
+_PASSING_ERRORS = (
+    *("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "DEADLINE_EXCEEDED"),
+    *("REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED"),
+)
+_CONFIGURING = threading.Lock()
+_patient_callers = 0
 # Alembic keeps the connection that it migrates in a global, which two threads would share.
 _MIGRATING = threading.Lock()
 
 
 def is_sqlite(uri: str) -> bool:
     return uri.startswith(_SQLITE)
+
+
+def is_databricks(uri: str) -> bool:
+    return uri.partition("://")[0] == "databricks"
 
 
 def database_of(uri: str) -> Path:
@@ -62,11 +81,10 @@ def artifact_root(home: Path) -> str:
 
 
 def connect(uri: str, home: Path) -> Any:
-    for name, value in _SETTINGS.items():
-        os.environ.setdefault(name, value)
+    _configure()
     from mlflow import MlflowClient
 
-    for name in ("mlflow", "alembic"):
+    for name in ("mlflow", "alembic", "databricks.sdk"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     if is_sqlite(uri):
         database = database_of(uri)
@@ -76,19 +94,48 @@ def connect(uri: str, home: Path) -> Any:
         if database.is_relative_to(home):
             move_artifact_root(database, artifact_root(home))
         uri = _sqlite_uri(database)
-    return MlflowClient(uri, registry_uri=uri)
+    # For Databricks, MLflow takes MLFLOW_REGISTRY_URI, else the workspace's Unity Catalog.
+    return MlflowClient(uri, registry_uri=None if is_databricks(uri) else uri)
 
 
 @contextmanager
 def patiently() -> Iterator[None]:
     """For a release, which can't be left for later, and whose server has weights to store."""
-    before = os.environ[_TIMEOUT]
-    if before == _SETTINGS[_TIMEOUT]:
-        os.environ[_TIMEOUT] = _PATIENT_TIMEOUT
+    _configure(more_patient_callers=1)
     try:
         yield
     finally:
-        os.environ[_TIMEOUT] = before
+        _configure(more_patient_callers=-1)
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether it is an outage's kind of error, and no refusal."""
+    is_transport = isinstance(error, TimeoutError | ConnectionError)
+    return is_transport or getattr(error, "error_code", None) in _PASSING_ERRORS
+
+
+def find_or_create(find: Callable[[], T | None], create: Callable[[], T]) -> T:
+    """MLflow does not repeat a write that creates: it may have been done despite the error."""
+    from mlflow import environment_variables as settings
+
+    failures = 0
+    while (found := find()) is None:
+        try:
+            return create()
+        except Exception as error:
+            if not may_pass(error) or failures >= settings.MLFLOW_HTTP_REQUEST_MAX_RETRIES.get():
+                raise
+        time.sleep(settings.MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR.get() * 2**failures)
+        failures += 1
+    return found
+
+
+def _configure(more_patient_callers: int = 0) -> None:
+    """For the whole process, since MLflow uploads in threads of its own."""
+    global _patient_callers
+    with _CONFIGURING:
+        _patient_callers += more_patient_callers
+        set_defaults(_SETTINGS | (_PATIENT if _patient_callers else _HASTY))
 
 
 def _sqlite_uri(database: Path) -> str:

@@ -3,7 +3,11 @@
 test_mlflow_internals.py checks each against that client, and so fails when MLflow changes.
 """
 
+import importlib.machinery
+import importlib.util
 import sqlite3
+import sys
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +18,48 @@ _PATH_COLUMNS = (
     ("model_versions", "source"),
     ("model_versions", "storage_location"),
 )
+_VARIABLES = "mlflow.environment_variables"
+
+
+def set_defaults(values: Mapping[str, object]) -> None:
+    """Import MLflow, with other defaults for its environment variables.
+
+    It has no other settings, and every worker would inherit the environment. It reads some as it
+    is imported, so their module, which needs nothing else of MLflow, is loaded first.
+    """
+    if "mlflow" in sys.modules:
+        variables = importlib.import_module(_VARIABLES)
+    else:
+        package = importlib.util.find_spec("mlflow")
+        folders = package.submodule_search_locations if package else []
+        spec = importlib.machinery.PathFinder.find_spec(_VARIABLES, folders)
+        assert spec and spec.loader
+        spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
+        variables = sys.modules.setdefault(_VARIABLES, loaded)
+    for name, value in values.items():
+        getattr(variables, name).default = value
+    vars(importlib.import_module("mlflow"))["environment_variables"] = variables
+
+
+def registry_uri(client: Any) -> str:
+    """The client tells only its tracking URI."""
+    return str(client._registry_uri)
+
+
+def databricks_host(uri: str) -> str:
+    """The client finds it among the variables and profiles, and does not tell."""
+    from mlflow.utils.databricks_utils import get_databricks_host_creds
+
+    return str(get_databricks_host_creds(uri).host).rstrip("/")
+
+
+def databricks_user(uri: str) -> str:
+    """Asked with the client's own login, timeout and retries."""
+    from mlflow.utils.databricks_utils import get_databricks_host_creds
+    from mlflow.utils.rest_utils import http_request_safe
+
+    answer = http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET")
+    return str(answer.json()["userName"])
 
 
 def create_tables(uri: str, artifact_root: str) -> None:

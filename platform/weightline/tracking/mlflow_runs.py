@@ -5,16 +5,29 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from weightline.job.task import Cursor
 from weightline.store.manifest import Manifest, Record
 from weightline.store.store import Store
-from weightline.tracking.connection import artifact_root, connect, is_sqlite, without_credentials
-from weightline.tracking.mlflow_internals import reopen_run
+from weightline.tracking.connection import (
+    artifact_root,
+    connect,
+    find_or_create,
+    is_databricks,
+    is_sqlite,
+    may_pass,
+    without_credentials,
+)
+from weightline.tracking.mlflow_internals import databricks_host, databricks_user, reopen_run
 from weightline.tracking.training import Position, Training, safe_key, tracking_prefix, trainings
 
 IDENTITY_TAG = "weightline.training"
 _POINTS = "weightline.points"
 _KIND = "mlflow.experimentKind"
+# MLflow's pages group charts by what precedes a name's slash, sort the groups, and show names
+# without a slash last. They have no other order, so the losses get a second name.
+_FIRST_CHARTS = {"loss": "1. Loss/loss", "validation_loss": "1. Loss/validation_loss"}
 _LONGEST_VALUE = 6000
 _LONGEST_DIGEST = 36
 
@@ -25,7 +38,10 @@ class Forwarded(Record):
     server: str
     experiment_id: str
     run_id: str
+    workspace: str | None = Field(None, exclude_if=lambda url: url is None)
+    """Its address, on Databricks."""
     revision: str = ""
+    """Empty while there is more to send."""
     position: Position = Position()
     completions: dict[int, Cursor] = {}
     """Apart from `position`, so that an artifact store that refuses writes holds back no curve."""
@@ -42,12 +58,15 @@ class MlflowRuns:
         return saved if saved and saved.server == self.server else None
 
     def forward(self, training: Training) -> bool:
-        """Return whether there was anything to say. If not, MLflow is not even imported."""
-        told = self._forward_run(training, path := _path(training))
-        return self._forward_completions(training, path) or told
+        """Send the next batch, and return whether there was one. If not, MLflow is not imported."""
+        path = _path(training)
+        return self._forward_run(training, path) or self._forward_completions(training, path)
 
     def run_of_training(self, key: str) -> str:
-        """The id of the run of these weights, which is made again if MLflow has lost it."""
+        """The id of the run of these weights, which is made again if MLflow has lost it.
+
+        It sends one batch at most, so that a release does not wait for a backlog.
+        """
         training = trainings(self._store, key)[-1]
         self._forward_run(training, _path(training), even_if_told=True)
         saved = self._store.read(_path(training), Forwarded)
@@ -69,7 +88,7 @@ class MlflowRuns:
 
     def _forward_run(self, training: Training, path: str, even_if_told: bool = False) -> bool:
         saved = self._store.read(path, Forwarded)
-        points, position = training.curves(saved.position if saved else Position())
+        points, position, is_last = training.curves(saved.position if saved else Position())
         if saved and not points and saved.revision == training.revision and not even_if_told:
             if position != saved.position:
                 self._store.write(path, saved.model_copy(update={"position": position}))
@@ -86,22 +105,28 @@ class MlflowRuns:
         behind = saved and int(run.data.tags.get(_POINTS, 0)) < saved.position.points
         if not saved or behind or (saved.run_id, saved.server) != (run_id, self.server):
             saved = Forwarded(
-                server=self.server, experiment_id=run.info.experiment_id, run_id=run_id
+                server=self.server,
+                experiment_id=run.info.experiment_id,
+                run_id=run_id,
+                workspace=databricks_host(self._uri) if is_databricks(self._uri) else None,
             )
             self._store.write(path, saved)
-            points, position = training.curves(Position())
+            points, position, is_last = training.curves(Position())
 
-        changed = saved.revision != training.revision
-        if changed:
+        points += [
+            p._replace(name=_FIRST_CHARTS[p.name]) for p in points if p.name in _FIRST_CHARTS
+        ]
+        if changed := saved.revision != training.revision:
             _describe(client, run, training)
+        if changed and is_last:
             points += training.results(position)
         # MLflow drops a point that it already has, time included, so a repeat doubles nothing.
         metrics = [Metric(safe_key(p.name), p.value, int(p.time * 1000), p.step) for p in points]
         tags = [RunTag(_POINTS, str(position.points))]
         client.log_batch(run_id, metrics=metrics, tags=tags, synchronous=True)
-        if changed:
+        if changed and is_last:
             _conclude(client, run_id, training)
-        done = {"revision": training.revision, "position": position}
+        done = {"revision": training.revision if is_last else "", "position": position}
         self._store.write(path, saved.model_copy(update=done))
         return True
 
@@ -124,23 +149,27 @@ class MlflowRuns:
         """A process may have died between creating the run and saving its id."""
         experiment_id = self._experiment_id(client)
         query = f"tags.`{IDENTITY_TAG}` = '{identity}'"
-        if found := client.search_runs([experiment_id], query, max_results=1):
-            return found[0]
-        started = int(at.timestamp() * 1000)
-        return client.create_run(experiment_id, started, {IDENTITY_TAG: identity}, run_name=name)
+        started, tags = int(at.timestamp() * 1000), {IDENTITY_TAG: identity}
+        return find_or_create(
+            lambda: next(iter(client.search_runs([experiment_id], query, max_results=1)), None),
+            lambda: client.create_run(experiment_id, started, tags, run_name=name),
+        )
 
     def _experiment_id(self, client: Any) -> str:
         from mlflow.exceptions import MlflowException
 
-        if (experiment := client.get_experiment_by_name(self._experiment)) is None:
-            location = artifact_root(self._home) if is_sqlite(self._uri) else None
-            try:
-                experiment = client.get_experiment(
-                    client.create_experiment(self._experiment, location)
-                )
-            except MlflowException:  # Another process may have been first.
-                if (experiment := client.get_experiment_by_name(self._experiment)) is None:
-                    raise
+        name = self._experiment
+        if is_databricks(self._uri) and not name.startswith("/"):  # There it is a path.
+            name = f"/Users/{databricks_user(self._uri)}/{name}"
+        location = artifact_root(self._home) if is_sqlite(self._uri) else None
+        try:
+            experiment = find_or_create(
+                lambda: client.get_experiment_by_name(name),
+                lambda: client.get_experiment(client.create_experiment(name, location)),
+            )
+        except MlflowException as error:  # Another process may have been first.
+            if may_pass(error) or (experiment := client.get_experiment_by_name(name)) is None:
+                raise
         if experiment.lifecycle_stage == "deleted":  # Its name stays taken.
             client.restore_experiment(experiment.experiment_id)
         # Left to guess, MLflow's pages take our runs for evaluations of a GenAI app.
@@ -177,14 +206,19 @@ def _describe(client: Any, run: Any, training: Training) -> None:
         for name, value in training.params().items()
         if safe_key(name) not in run.data.params
     ]
-    tags = [RunTag(safe_key(name), text[:_LONGEST_VALUE]) for name, text in training.tags().items()]
+    # Hundreds of attempts have thousands of tags, which take many requests.
+    wanted = {safe_key(name): text[:_LONGEST_VALUE] for name, text in training.tags().items()}
+    tags = [RunTag(name, text) for name, text in wanted.items() if run.data.tags.get(name) != text]
     client.log_batch(run.info.run_id, params=params, tags=tags, synchronous=True)
-    if dataset := training.dataset():
+    if not run.inputs.dataset_inputs and (dataset := training.dataset()):
         digest, uri = dataset
         name, source = f"{training.task.made.recipe}/dataset", json.dumps({"uri": uri})
         entry = Dataset(name, digest[:_LONGEST_DIGEST], "weightline", source)
         context = InputTag("mlflow.data.context", "training")
-        client.log_inputs(run.info.run_id, [DatasetInput(entry, [context])])
+        find_or_create(
+            lambda: client.get_run(run.info.run_id).inputs.dataset_inputs or None,
+            lambda: client.log_inputs(run.info.run_id, [DatasetInput(entry, [context])]),
+        )
 
 
 def _conclude(client: Any, run_id: str, training: Training) -> None:

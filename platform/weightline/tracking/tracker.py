@@ -19,6 +19,7 @@ from weightline.tracking.connection import is_sqlite, without_credentials
 from weightline.tracking.mirrors.base import Mirror, Writer
 from weightline.tracking.mlflow_runs import Forwarded, MlflowRuns
 from weightline.tracking.training import (
+    Ended,
     Position,
     Training,
     note_evaluation,
@@ -30,6 +31,8 @@ _POLL_SECONDS = 2.0
 WAIT_SECONDS = 30.0
 """The longest that a caller waits. It has room to import MLflow and create its database."""
 _MIRROR_REST_SECONDS = 60.0
+_BATCHES_AWAITED = 3
+"""More are a backlog, which is sent beside the run's stages."""
 
 
 class Tracker:
@@ -76,6 +79,21 @@ class Tracker:
             relay.start(key)
         self._wait()
 
+    def resume(self, key: str) -> None:
+        """Go on with a backlog that an earlier stage's process, or a release, has begun to send."""
+        if (saved := self._saved(key)) and not saved.revision and not self.backlogs:
+            self.catch_up(key)
+
+    @property
+    def backlogs(self) -> list[str]:
+        """The trackers that are still being sent what no stage waited for."""
+        return [relay.title for relay in self._relays if relay.is_sending]
+
+    def finish(self) -> None:
+        """When the last stage is over, wait for each backlog for as long as it shrinks."""
+        for relay in self._relays:
+            relay.finish()
+
     def record_evaluation(self, key: str, evaluation: Manifest) -> None:
         """Add an evaluation to the run of the weights with this key."""
         try:
@@ -92,6 +110,8 @@ class Tracker:
     def link(self, key: str) -> str | None:
         if (saved := self._saved(key)) is None:
             return None
+        if saved.workspace:
+            return f"{saved.workspace}/ml/experiments/{saved.experiment_id}/runs/{saved.run_id}"
         # A browser may know the server by another name than a pod does.
         page = os.environ.get("WEIGHTLINE_MLFLOW_URL") or (
             mlflow_url(self._home) if is_sqlite(self._uri) else saved.server
@@ -123,54 +143,90 @@ class _Relay:
     home: Path
     warn: Callable[[str], None]
     forward: Callable[[Training, bool], bool]
-    """Takes a training and whether it is being followed. Returns whether it sent anything."""
+    """Takes a training and whether it is being followed. Returns whether it sent a batch."""
     close: Callable[[], None] = lambda: None
     rest_seconds: float = 0.0
     """How long to leave the tracker alone after a failure, if trying is costly."""
     uri: str = ""
     """Its password is kept out of warnings."""
 
+    is_behind = False
+    """It is sending a backlog, for which no stage waits."""
     _warned = False
     _awaited = False
     _failed_at = float("-inf")
+    _sent_at = float("-inf")
     _thread: threading.Thread | None = None
 
     def start(self, key: str, until: threading.Event | None = None) -> None:
-        """Forward once, or else keep at it `until` that is set."""
-        earlier = self._thread
-        if until is None and ((earlier and earlier.is_alive()) or self._is_resting()):
+        """Forward all there is, or else keep at it `until` that is set."""
+        earlier, live = self._thread, until is not None
+        if not live and self._is_resting():
             return  # It has had its wait and its warning.
 
         def carry() -> None:
             if earlier:
                 earlier.join()
+            ended: Ended = {}
             while until and not until.wait(_POLL_SECONDS):
                 if not self._is_resting():
-                    self._forward(key, live=True)
-            self._forward(key, live=until is not None)
+                    self._forward(key, live, ended)
+            if live or not self._is_resting():
+                self._forward(key, live, ended)
+            while self.is_behind and self._has_sent_lately() and not self._is_resting():
+                time.sleep(_POLL_SECONDS)
+                self._forward(key, live, ended)
+            self.is_behind = False
             with self._harmless():
                 self.close()
 
+        self._awaited = not live and bool(earlier and earlier.is_alive())
         self._thread = threading.Thread(target=carry, name=f"track-{self.name}", daemon=True)
         self._thread.start()
-        self._awaited = False
 
     def wait(self, deadline: float) -> None:
         if self._thread and not self._awaited:
             self._awaited = True
-            self._thread.join(max(0.0, deadline - time.monotonic()))
-            if self._thread.is_alive():
+            self._join_while(lambda: not self.is_behind and time.monotonic() < deadline)
+            if self._thread.is_alive() and not self.is_behind:
                 self._report("no answer in time")
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._thread and self._thread.is_alive()) and self._has_sent_lately()
+
+    def finish(self) -> None:
+        self._join_while(self._has_sent_lately)
+
+    def _join_while(self, is_worth_it: Callable[[], bool]) -> None:
+        while self._thread and self._thread.is_alive() and is_worth_it():
+            self._thread.join(0.05)
+
+    def _has_sent_lately(self) -> bool:
+        return time.monotonic() - self._sent_at < WAIT_SECONDS
 
     def _is_resting(self) -> bool:
         return time.monotonic() - self._failed_at < self.rest_seconds
 
-    def _forward(self, key: str, live: bool) -> None:
-        with self._harmless(), tracker_lock(self.home, self.name, key):
-            for training in trainings(self.store, key):
-                # A mirror that comes and goes warns once. Each outage of MLflow is news.
-                if self.forward(training, live) and not self.rest_seconds:
-                    self._warned = False
+    def _forward(self, key: str, live: bool, ended: Ended) -> None:
+        """Each batch saves its place, so a failure costs one batch."""
+        batches, failed_before = 0, self._failed_at
+        with self._harmless():
+            while self._forward_batch(key, live, ended):
+                batches, self._sent_at = batches + 1, time.monotonic()
+                self.is_behind |= batches >= _BATCHES_AWAITED
+                time.sleep(0.005)  # A release may be waiting for the lock, which keeps no queue.
+            self.is_behind = False
+            # A mirror that comes and goes warns once. Each outage of MLflow is news.
+            if batches and not self.rest_seconds:
+                self._warned = False
+        if batches and self._failed_at != failed_before:
+            self.is_behind = True
+
+    def _forward_batch(self, key: str, live: bool, ended: Ended) -> bool:
+        with tracker_lock(self.home, self.name, key):
+            sent = [self.forward(each, live) for each in trainings(self.store, key, ended)]
+        return any(sent)
 
     @contextlib.contextmanager
     def _harmless(self) -> Iterator[None]:
@@ -208,7 +264,7 @@ class _MirrorRuns:
         self._writers: dict[str, Writer] = {}
 
     def forward(self, training: Training, live: bool) -> bool:
-        """Return whether there was anything to say. If not, no library is imported.
+        """Send the next batch, and return whether there was one. If not, no library is imported.
 
         Only a `live` training begins a run, so that reusing old weights stays quick.
         """
@@ -218,7 +274,7 @@ class _MirrorRuns:
             if not live:
                 return False
             store.write(path, saved := Mirrored())
-        curves, position = training.curves(saved.position)
+        curves, position, is_last = training.curves(saved.position)
         if not curves and saved.revision == training.revision:
             if position != saved.position:
                 store.write(path, saved.model_copy(update={"position": position}))
@@ -227,13 +283,14 @@ class _MirrorRuns:
         if training.identity not in self._writers:
             if saved.position.points and self._mirror.has_lost(training, self._home):
                 store.write(path, saved := Mirrored())
-                curves, position = training.curves(saved.position)
+                curves, position, is_last = training.curves(saved.position)
             self._writers[training.identity] = self._mirror.open(training, self._home)
-        results = {point.name: point for point in training.results(position)}
+        results = {point.name: point for point in training.results(position) if is_last}
         new = [point for name, point in results.items() if saved.results.get(name) != point.value]
         self._writers[training.identity].write(training, curves, new)
-        values = {name: point.value for name, point in results.items()}
-        store.write(path, Mirrored(revision=training.revision, position=position, results=values))
+        values = saved.results | {name: point.value for name, point in results.items()}
+        revision = training.revision if is_last else ""
+        store.write(path, Mirrored(revision=revision, position=position, results=values))
         return True
 
     def close(self) -> None:

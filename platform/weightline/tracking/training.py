@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -11,11 +11,14 @@ from typing import Any, Literal, NamedTuple
 from weightline.base.hashing import fingerprint
 from weightline.base.nested import leaves
 from weightline.job.checkpoint_scores import CheckpointScores
+from weightline.job.events import Event, read_events
 from weightline.job.task import Attempt, Cursor, Outcome, Task, attempts, task_prefix
 from weightline.store.manifest import Manifest, Record
 from weightline.store.store import Store, artifact_prefix
 
 _LONGEST = 250
+BATCH_POINTS = 900
+"""With their losses' copies, they usually fit the 1,000 of one request to MLflow."""
 _MARK = re.compile(r"-[0-9a-f]{8}$")
 
 EVALUATION = "evaluation/"
@@ -56,6 +59,13 @@ class Position(Record):
     last_steps: dict[str, int] = {}
     points: int = 0
     scored_steps: list[int] = []
+
+
+class Batch(NamedTuple):
+    points: list[Point]
+    position: Position
+    is_last: bool
+    """Whether the store had no more."""
 
 
 @dataclass(frozen=True)
@@ -153,39 +163,64 @@ class Training:
         folder = manifest.folder if manifest else artifact_prefix(given.stage, given.key)
         return given.digest, self.store.storage.uri(folder)
 
-    def curves(self, since: Position) -> tuple[list[Point], Position]:
-        """New points. A step that is done again after a restart keeps its first value."""
-        cursors = {number: dict(cursor) for number, cursor in since.cursors.items()}
-        last_steps, points = dict(since.last_steps), []
-        for attempt, _ in self.attempts:
-            for event in attempt.events(cursors.setdefault(attempt.number, {})):
-                if event.kind != "metrics":
-                    continue
-                step = event.data["step"]
-                for name, value in event.data["values"].items():
-                    if value is not None and step > last_steps.get(name, -1):
-                        last_steps[name] = step
-                        points.append(Point(name, float(value), event.time, step))
-        records, scored = CheckpointScores(self.store, self.task.key), list(since.scored_steps)
-        for scores in records.read(self.task.generation, but_for=since.scored_steps):
-            scored.append(scores.step)
-            for name, value in scores.metrics.items():
-                points.append(Point(EVALUATION + name, value, scores.at.timestamp(), scores.step))
-        total = since.points + len(points)
-        return points, Position(
-            cursors=cursors, last_steps=last_steps, points=total, scored_steps=scored
+    def curves(self, since: Position) -> Batch:
+        """The next points. A step that is done again after a restart keeps its first value."""
+        position, points = since.model_copy(deep=True), []
+        is_last = True
+        for found in self._new_points(position):
+            points += found
+            if len(points) >= BATCH_POINTS:
+                is_last = False
+                break
+        return Batch(
+            points, position.model_copy(update={"points": since.points + len(points)}), is_last
         )
 
     def completions(self, since: dict[int, Cursor]) -> tuple[dict[int, Any], dict[int, Cursor]]:
-        """New sample completions, by step."""
+        """The sample completions of the next chunk that has any, by step."""
         cursors = {number: dict(cursor) for number, cursor in since.items()}
-        samples = {
-            int(event.data["step"]): event.data["samples"]
-            for attempt, _ in self.attempts
-            for event in attempt.events(cursors.setdefault(attempt.number, {}))
-            if event.kind == "completions"
-        }
+        samples: dict[int, Any] = {}
+        for events in self._unread(cursors):
+            if samples:
+                break
+            found = (event.data for event in events if event.kind == "completions")
+            samples = {int(data["step"]): data["samples"] for data in found}
         return samples, cursors
+
+    def _new_points(self, position: Position) -> Iterator[list[Point]]:
+        """Those of one event or one scoring at a time. `position` moves past them."""
+        last_steps = position.last_steps
+        for events in self._unread(position.cursors):
+            for event in events:
+                if event.kind == "metrics":
+                    step = event.data["step"]
+                    points = [
+                        Point(name, float(value), event.time, step)
+                        for name, value in event.data["values"].items()
+                        if value is not None and step > last_steps.get(name, -1)
+                    ]
+                    last_steps.update((point.name, step) for point in points)
+                    yield points
+        records = CheckpointScores(self.store, self.task.key)
+        for scores in records.read(self.task.generation, but_for=position.scored_steps):
+            position.scored_steps.append(scores.step)
+            at, metrics = scores.at.timestamp(), scores.metrics.items()
+            yield [Point(EVALUATION + name, value, at, scores.step) for name, value in metrics]
+
+    def _unread(self, cursors: dict[int, Cursor]) -> Iterator[Iterator[Event]]:
+        """Chunk by chunk. `cursors` passes one only when the next is asked for.
+
+        It keeps the newest attempt that was reached. Those before it have ended and were read.
+        """
+        reached = max(cursors, default=0)
+        for attempt, _ in self.attempts:
+            if attempt.number >= reached:
+                cursor = cursors.get(attempt.number, {})
+                cursors.clear()
+                cursors[attempt.number] = dict(cursor)
+                for _, data in attempt.chunks("events", cursor):
+                    yield read_events(data.splitlines())
+                    cursors[attempt.number] = dict(cursor)
 
     def results(self, position: Position) -> list[Point]:
         """The manifests' metrics, named so that none lands on a curve."""
@@ -211,13 +246,21 @@ def note_evaluation(store: Store, key: str, evaluation: Manifest) -> None:
         store.create(path, evaluation)
 
 
-def trainings(store: Store, key: str) -> list[Training]:
-    """Every generation of a key, oldest first."""
+Ended = dict[int, tuple[Attempt, Outcome | None]]
+"""Attempts whose records can no longer change, by number."""
+
+
+def trainings(store: Store, key: str, ended: Ended | None = None) -> list[Training]:
+    """Every generation of a key, oldest first. Whoever asks often keeps `ended` between calls."""
+    ended = {} if ended is None else ended
     # Read before the events: once there is a manifest or an outcome, they are complete.
     weights = store.manifest("weights", key)
     generations: dict[int, list[tuple[Attempt, Outcome | None]]] = {}
     for attempt in attempts(store, key):
-        generations.setdefault(attempt.task.generation, []).append((attempt, attempt.outcome()))
+        attempt, outcome = ended.get(attempt.number) or (attempt, attempt.outcome())
+        if outcome:
+            ended[attempt.number] = attempt, outcome
+        generations.setdefault(attempt.task.generation, []).append((attempt, outcome))
     folder = f"{tracking_prefix(key)}/evaluations"
     noted = (store.read(f"{folder}/{name}", Manifest) for name in store.storage.children(folder))
     evaluations = [evaluation for evaluation in noted if evaluation]

@@ -1,4 +1,6 @@
 import json
+import os
+import random
 import shutil
 import socket
 import subprocess
@@ -14,7 +16,9 @@ from support.tracking import KEY, Project, manifest
 from weightline.job.task import Outcome
 from weightline.tracking import tracker
 from weightline.tracking import tracker as tracker_module
+from weightline.tracking import training as training_module
 from weightline.tracking.connection import connect
+from weightline.tracking.mlflow_runs import MlflowRuns
 from weightline.tracking.training import safe_key
 
 
@@ -41,6 +45,40 @@ def test_any_key_becomes_one_that_mlflow_accepts(key):
     assert safe_key(key) == key or safe_key(safe_key(key)) != safe_key(key)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_batches_hold_each_step_once_wherever_they_end(tmp_path, monkeypatch, seed):
+    chance, project, step = random.Random(seed), Project(tmp_path), 0
+    monkeypatch.setattr(training_module, "BATCH_POINTS", limit := chance.randint(3, 40))
+    for _ in range(4):
+        steps = range(max(1, step - 5), (step := step + chance.randint(1, 60)) + 1)
+        attempt = project.attempt(steps, names=["loss", "lr"], per_chunk=chance.randint(1, 50))
+        attempt.record(Outcome(cause="crashed"))
+    (training,) = training_module.trainings(project.store, KEY)
+
+    batches = [training.curves(training_module.Position())]
+    while not batches[-1].is_last:
+        batches.append(training.curves(batches[-1].position))
+
+    assert max(len(batch.points) for batch in batches) <= limit + 1
+    losses = [point.step for batch in batches for point in batch.points if point.name == "loss"]
+    assert losses == list(range(1, step + 1))
+    assert list(batches[-1].position.cursors) == [4]  # Ended attempts are not asked again.
+
+
+def test_a_backlog_that_one_process_leaves_is_taken_up_by_the_next_stage(project, monkeypatch):
+    monkeypatch.setattr(training_module, "BATCH_POINTS", 2)
+    project.attempt(range(1, 10))
+    project.store.publish(manifest("weights", {}))
+    run_id = MlflowRuns(project.store, project.uri, project.home, "demo").run_of_training(KEY)
+    assert len(project.client.get_metric_history(run_id, "loss")) == 2
+
+    project.tracker.resume(KEY)
+    project.tracker.finish()
+
+    assert len(project.client.get_metric_history(run_id, "loss")) == 9
+    assert project.client.get_run(run_id).info.status == "FINISHED"
+
+
 def test_keys_that_mlflow_refuses_arrive_apart(project):
     project.attempt([1], names=["pass@1", "pass_at_1", "pass_1", "pass#1"])
     assert len(project.run().data.metrics) == 4
@@ -55,7 +93,12 @@ def test_two_attempts_make_one_run_and_one_curve(project):
     run = project.client.get_run(first.info.run_id)
     assert (first.info.status, run.info.status) == ("RUNNING", "FINISHED")
     assert project.steps() == [1, 2, 3, 4]
-    assert run.data.metrics == {"loss": 0.25, "goodput": 0.5, "final/loss": 0.2}
+    assert run.data.metrics == {
+        "1. Loss/loss": 0.25,
+        "loss": 0.25,
+        "goodput": 0.5,
+        "final/loss": 0.2,
+    }
     assert (run.info.run_name, run.data.params) == ("base", {"train.lr": "0.1"})
     assert run.data.tags["weightline.attempt.1.outcome"] == "crashed"
     assert run.data.tags["weightline.store"] == project.store.storage.url
@@ -109,23 +152,32 @@ def test_the_default_is_silent_stays_at_home_and_is_imported_only_when_needed(tm
     samples = [{"prompt": "a", "completion": "é"}]
     project.store.publish(manifest("evaluation", {"loss": 2}, details={"samples": samples}))
     script = f"""
-import sys, pathlib
+import logging, os, sys, pathlib
 from weightline.store.store import Store
 from weightline.tracking import tracker as module
 from weightline.tracking.tracker import Tracker
 module.WAIT_SECONDS = 600  # A busy machine takes long to create the database.
+before = dict(os.environ)
 store = Store({project.store.storage.url!r})
 tracker = Tracker(store, {project.uri!r}, pathlib.Path({str(project.home)!r}), "demo", print)
 tracker.record_evaluation({KEY!r}, store.manifest("evaluation", {KEY!r}))
 print("mlflow" in sys.modules)
+assert dict(os.environ) == before, "workers would inherit it"
+if "mlflow" in sys.modules:
+    from mlflow.telemetry.utils import MLFLOW_DISABLE_TELEMETRY
+    assert MLFLOW_DISABLE_TELEMETRY.get() and not logging.getLogger("mlflow").handlers
 """
 
     def output():
         command = [sys.executable, "-c", script]
-        return subprocess.check_output(command, cwd=tmp_path, stderr=subprocess.STDOUT, text=True)
+        env = {name: value for name, value in os.environ.items() if "MLFLOW" not in name}
+        env["DO_NOT_TRACK"] = "true"  # In case the setting fails.
+        return subprocess.check_output(
+            command, cwd=tmp_path, env=env, stderr=subprocess.STDOUT, text=True
+        )
 
     assert output() == "True\n"
-    assert project.run().data.metrics == {"loss": 1, "evaluation/loss": 2}
+    assert project.run().data.metrics == {"1. Loss/loss": 1, "loss": 1, "evaluation/loss": 2}
     assert list(tmp_path.iterdir()) == [project.home]
     assert json.loads(next(project.home.rglob("samples.json")).read_text()) == samples
     (project.home / "mlflow.db").unlink()

@@ -80,7 +80,7 @@ class Publisher:
     def release(self, wanted: Release) -> Release:
         """`wanted` has passed its gates. It is given its number and version here."""
         target, digest = self._target, wanted.export.digest
-        with self._registry.opened():
+        with self._registry.opened(note=self._report.note):
             self._restore()
             self._follow_alias(digest)
             settled = self.ledger.settled(target, digest)
@@ -114,7 +114,7 @@ class Publisher:
         target = self._target
         if self.ledger.holder(target) is None:
             raise InputError(f"{target.name} has no release, so there is nothing to roll back.")
-        with self._registry.opened():
+        with self._registry.opened(note=self._report.note):
             self._restore()
             self._follow_alias()
             pending = self._pending_rollback(version)

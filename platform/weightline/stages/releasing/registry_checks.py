@@ -12,17 +12,21 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from weightline.recipe.recipe import ProjectView
+from weightline.stages.releasing import unity_catalog
 from weightline.stages.releasing.copies import Copy
 from weightline.stages.releasing.record import Ledger, Release
 from weightline.tracking.connection import (
     artifact_root,
     basic_header,
+    connect,
     database_of,
+    is_databricks,
     is_sqlite,
     split_login,
 )
 from weightline.tracking.mlflow_internals import model_tag, version_source
 
+ABSENT = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
 DIGEST_TAG = "weightline.digest"
 MARK_TAG = "weightline.alias.{}"
 _TIMEOUT_SECONDS = 2
@@ -36,10 +40,12 @@ def has_lost(project: ProjectView, name: str, release: Release) -> bool:
     if is_sqlite(uri):
         with contextlib.suppress(sqlite3.Error):
             return _database_has_lost(database_of(uri), project, name, release)
-    elif uri.startswith(("http://", "https://")):
+    elif uri.startswith(("http://", "https://")) or is_databricks(uri):
         if time.monotonic() - _silent_since.get(uri, float("-inf")) < _REST_SECONDS:
             return False  # A sensor asks for each recipe in turn.
         with contextlib.suppress(OSError, HTTPException, ValueError, LookupError):
+            if is_databricks(uri):
+                return _catalog_has_lost(project, name, release)
             return _server_has_lost(uri, name, release)
         _silent_since[uri] = time.monotonic()
     return False
@@ -62,6 +68,20 @@ def _database_has_lost(database: Path, project: ProjectView, name: str, release:
         return source is None
     has_moved = not source.startswith(f"{artifact_root(project.home)}/")
     return has_moved or not Copy.of(project, name, release.export).folder.exists()
+
+
+def _catalog_has_lost(project: ProjectView, name: str, release: Release) -> bool:
+    """Here MLflow is imported after all: only its client knows Databricks' ways to log in."""
+    client = connect(project.tracking_uri, project.home)
+    from mlflow.exceptions import MlflowException
+
+    try:
+        known = client.get_model_version(project.registered_name(name), str(release.version))
+    except MlflowException as error:
+        if error.error_code in ABSENT:
+            return True
+        raise ConnectionError from error
+    return bool(known.tags.get(unity_catalog.tag_key(DIGEST_TAG)) != release.export.digest)
 
 
 def _server_has_lost(uri: str, name: str, release: Release) -> bool:

@@ -169,7 +169,8 @@ def test_versions_follow_a_moved_project(yard):
     assert source.startswith(yard.lab.root.as_uri()) and yard.versions() == {1: "a"}
 
 
-def test_an_mlflow_that_is_down_fails_the_release_and_a_rerun_mends_it(yard):
+def test_an_mlflow_that_is_down_fails_the_release_and_a_rerun_mends_it(yard, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         yard.lab.settings(tracking=f"http://me:hush@127.0.0.1:{refusing.getsockname()[1]}")
