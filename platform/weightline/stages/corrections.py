@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightline.job.stage import P, Request, Stage
-from weightline.job.task import read_attempts
+from weightline.job.task import attempts
 from weightline.ml.data.readers.formats import (
     EXAMPLE_COLUMNS,
     TEXT_COLUMNS,
@@ -17,6 +17,7 @@ from weightline.ml.data.readers.formats import (
 from weightline.recipe.data import Data
 from weightline.store.manifest import Manifest, StoredFile, artifact_key, attachment_digest
 from weightline.store.packs import is_packed
+from weightline.store.storage import in_parallel
 from weightline.store.store import Store
 
 REASONS = {
@@ -100,7 +101,7 @@ def with_keyed_options(
 
     They enter the key, unless the work under `key`, which lacks them, was done with just these.
     """
-    before = [among(attempt.task.options) for attempt in read_attempts(store, key)]
+    before = in_parallel(lambda attempt: among(attempt.task.options), attempts(store, key))
     if all(each == wanted for each in before or [{}]):
         return request
     return replace(request, params=request.params.model_copy(update={"keyed_options": wanted}))

@@ -69,8 +69,8 @@ def _draw(title: str, lines: Mapping[str, Sequence[Span]], resumed_at: Sequence[
         steps, means, least, greatest = zip(*thinned(curve, _MOST_POINTS), strict=True)
         marker = "o" if len(steps) <= _FEW_POINTS else ""
         handles += axes.plot(steps, means, color=colour, lw=1.2, marker=marker, markersize=2.8)
-        if len(steps) < sum(span.values for span in curve):
-            axes.fill_between(steps, least, greatest, color=colour, alpha=0.2, lw=0)
+        if len(steps) < sum(span.values for span in curve):  # The edge shows a lone spike.
+            axes.fill_between(steps, least, greatest, color=colour, alpha=0.25, lw=0.8)
     height = 1 if len(resumed_at) <= _FEW_RESUMES else 0.05  # Hundreds would hide the curve.
     for step in resumed_at:
         axes.axvline(step, ymax=height, color=_QUIET, lw=0.8, linestyle=":")
