@@ -2,6 +2,8 @@ PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+NEWEST := .venv/newest
+TESTS ?= test
 # More than a small machine has cores, because many tests wait for other processes.
 WORKERS ?= $(if $(filter 1 2,$(shell getconf _NPROCESSORS_ONLN)),3,4)
 # The store and SQLite sync every write, so the quick tests' files go to memory if there is room.
@@ -15,6 +17,7 @@ GPU_TESTS = $(shell grep -rlF --include='test_*.py' mark.gpu tests)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-servers test-long test-gpu chaos bench lint format
+.PHONY: newest newest-versions
 
 install: $(INSTALLED)
 
@@ -47,6 +50,23 @@ test-long: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest --gpu --numprocesses $(WORKERS) --dist worksteal -m gpu $(GPU_TESTS)
+
+# Resolves, and installs nothing.
+newest-versions: $(INSTALLED)
+	$(BIN)/python tests/newest.py > $(NEWEST).in
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --upgrade --no-annotate --no-header \
+		--output-file $(NEWEST).txt $(NEWEST).in
+	@awk -F== 'NR == FNR { tested[$$1] = $$2; next } $$1 in tested \
+		{ print $$1, $$2, ($$2 == tested[$$1] ? "" : "(tested: " tested[$$1] ")") }' \
+		constraints.txt $(NEWEST).txt
+
+newest: newest-versions
+	$(PYTHON) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --constraint $(NEWEST).txt uv torch
+	$(BIN)/uv pip install --quiet --python $(NEWEST)/bin/python --compile-bytecode \
+		--requirements $(NEWEST).txt
+	$(BIN)/uv pip install --quiet --python $(NEWEST)/bin/python --no-deps --editable .
+	$(MAKE) $(TESTS) BIN=$(NEWEST)/bin INSTALLED=
 
 chaos: $(INSTALLED)
 	WEIGHTLINE_CHAOS=full WEIGHTLINE_CHAOS_SEED=$(SEED) $(BIN)/pytest tests/chaos $(ARGS)
