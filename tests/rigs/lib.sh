@@ -91,6 +91,37 @@ inside() {
   nsenter --target "$(sandbox_pid)" --net --mount --uts --ipc --pid --wdns="$PWD" "$@"
 }
 
+# Makes a cgroup below the caller's own in each hierarchy, so the caller's limits hold inside.
+make_cgroups() {
+  local name path dir
+  while IFS=: read -r _ name path; do
+    [[ -n $name ]] || continue
+    dir=/sys/fs/cgroup/${name#name=}$path/weightline-$$
+    echo "$dir" >>cgroups
+    mkdir "$dir"
+    if [[ $name == cpuset ]]; then cp "$dir"/../cpuset.{cpus,mems} "$dir"; fi
+  done </proc/self/cgroup
+  # shellcheck disable=SC2016
+  LAUNCHER=(sh -ec 'while read -r dir; do echo $$ >"$dir/cgroup.procs"; done <cgroups; exec "$@"' sh)
+}
+
+# mount_cgroups: for `boot`. Only the sandbox's own are then in sight.
+mount_cgroups() {
+  local name
+  mount -t tmpfs tmpfs /sys/fs/cgroup
+  while IFS=: read -r _ name _; do
+    [[ -z $name ]] || mount --mkdir -t cgroup -o "$name" cgroup "/sys/fs/cgroup/${name#name=}"
+  done </proc/self/cgroup
+}
+
+remove_cgroup() { [[ ! -d $1 ]] || find "$1" -depth -type d -delete; }
+remove_cgroups() {
+  local dir
+  [[ -f $STATE/cgroups ]] || return 0
+  while read -r dir; do wait_for 30 remove_cgroup "$dir"; done <"$STATE/cgroups"
+  rm "$STATE/cgroups"
+}
+
 # daemon NAME COMMAND...: for `boot`.
 daemon() { env --default-signal "${@:2}" >>"$STATE/$1.log" 2>&1 & }
 

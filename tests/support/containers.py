@@ -1,9 +1,25 @@
-"""Fixtures for the stand-ins of Docker and Vertex AI."""
+"""Fixtures for a real container engine, and for the stand-ins of Docker and Vertex AI."""
+
+import os
 
 import pytest
 
 from support.docker import Engine
+from support.rigs import running
 from support.vertex import Vertex
+
+
+@pytest.fixture(scope="session")
+def podman_rig():
+    with running("podman") as server:
+        yield server
+
+
+@pytest.fixture
+def podman(podman_rig):
+    """Settings for a `docker` cluster that runs the worker image."""
+    with podman_rig.applied():
+        yield {"kind": "docker", "image": os.environ["RIG_WORKER_IMAGE"], "gpu_ids": []}
 
 
 @pytest.fixture

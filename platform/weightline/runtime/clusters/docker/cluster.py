@@ -183,6 +183,9 @@ class DockerCluster(Cluster[DockerSettings]):
             yield from [*answer.stdout.splitlines(), *answer.stderr.splitlines()]
 
     def cancel(self, name: str, grace_seconds: float) -> None:
+        # A paused container could not save, and podman refuses to stop one.
+        if paused := [each.id for each in self._docker.containers(name) if each.state == "paused"]:
+            self._docker.call("unpause", *paused)
         down = ["down", "--timeout", str(math.ceil(grace_seconds)), "--volumes"]
         self._docker.compose(name, *down, seconds=grace_seconds + 2 * _SECONDS_PER_CALL)
         self._statuses.forget(name)
