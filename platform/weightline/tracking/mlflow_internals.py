@@ -7,8 +7,8 @@ import importlib.machinery
 import importlib.util
 import sqlite3
 import sys
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,16 @@ def set_defaults(values: Mapping[str, object]) -> None:
     for name, value in values.items():
         getattr(variables, name).default = value
     vars(importlib.import_module("mlflow"))["environment_variables"] = variables
+
+
+@contextmanager
+def tracking_by_default(uri: str) -> Iterator[None]:
+    """For the clients that MLflow makes itself, which would create ./mlflow.db."""
+    set_defaults({"MLFLOW_TRACKING_URI": uri})
+    try:
+        yield
+    finally:
+        set_defaults({"MLFLOW_TRACKING_URI": None})
 
 
 def registry_uri(client: Any) -> str:

@@ -31,7 +31,7 @@ from weightline.tracking.connection import (
     patiently,
     without_credentials,
 )
-from weightline.tracking.mlflow_internals import registry_uri
+from weightline.tracking.mlflow_internals import registry_uri, tracking_by_default
 from weightline.tracking.mlflow_runs import MlflowRuns
 from weightline.tracking.tracker import tracker_lock
 from weightline.tracking.training import dotted_texts, safe_key
@@ -258,7 +258,8 @@ class Registry:
             source = self._client.get_model_version_download_uri(self._name, str(version))
             registry = None
         place = {"dst_path": str(folder), "tracking_uri": uri, "registry_uri": registry}
-        return Path(download_artifacts(source, **place))
+        with tracking_by_default(uri):
+            return Path(download_artifacts(source, **place))
 
     def _run_of(self, release: Release) -> str:
         runs = MlflowRuns(self._store, self._uri, self._home, self._project.experiment)
