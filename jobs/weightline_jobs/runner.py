@@ -62,7 +62,11 @@ def run_in_dagster(
             is_partitioned = any(each.partitions_def for each in assets)
             key = partition if is_partitioned else None
             result = dg.materialize(assets, run_config=_QUIET, partition_key=key, **common)
-        engine.announce(instance, result.run_id, _warn)
+        try:
+            engine.announce(instance, result.run_id, _warn)
+        except KeyboardInterrupt:  # Whoever leaves the wait for a tracker still learns what failed.
+            if not engine.failures:
+                raise
 
     if engine.failures:
         raise engine.failures[0]
