@@ -151,7 +151,7 @@ def test_a_sweeps_points_share_a_group(empty_lab):
     empty_lab.recipe(sweep={"train.seed": [1, 2]})
     specs = specs_of(build_definitions(empty_lab.root))
     assert len(specs) == 2 * len(STAGES)
-    assert {spec.group_name for spec in specs.values()} == {"tiny"}
+    assert {spec.group_name for spec in specs.values()} == {"tiny", "source_files"}
 
 
 @pytest.mark.parametrize(

@@ -70,11 +70,14 @@ def as_a_trial(lab, stages):
 def jobs_end_with(monkeypatch, *outcomes):
     remaining = iter(outcomes)
 
-    def start(self, failures):
+    def start(self, *_):
         task = numbered(self.task, len(attempts(self.store, self.task.key)) + 1)
         (attempt := Attempt(self.store, task.key, task.attempt)).record(task)
         return SimpleNamespace(
-            attempt=attempt, until_over=lambda *_: None, conclude=lambda: next(remaining)
+            attempt=attempt,
+            started_in_part=False,
+            until_over=lambda *_: None,
+            conclude=lambda: next(remaining),
         )
 
     monkeypatch.setattr(Supervisor, "_start", start)
