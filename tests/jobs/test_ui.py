@@ -32,7 +32,7 @@ def test_a_project_is_built_browsed_backfilled_and_gated_in_a_browser(lab, built
 
 
 def materialize_everything(ui, page, built_lab):
-    page.goto(f"{ui.dagster}/asset-groups/")
+    page.goto(ui.group("tiny"))
     for stage in built_lab.first_run:
         page.get_by_text(stage, exact=True).first.wait_for()
     page.get_by_role("button", name="Materialize all").click()
