@@ -101,7 +101,8 @@ def test_an_output_limit_fails_a_program_only_if_the_expected_output_would_fit()
 
     def score(expected):
         info = {"test_cases": [{"input": "", "output": expected}]}
-        return code_reward(SimpleNamespace(capacity=1, run=run), fenced("endless"), [info])
+        sandbox = SimpleNamespace(capacity=1, run=run, takes=lambda program, stdin: True)
+        return code_reward(sandbox, fenced("endless"), [info])
 
     assert score("2") == [0]
     with pytest.raises(InputError, match="PISTON_OUTPUT_MAX_SIZE"):
