@@ -79,9 +79,8 @@ def follow_the_lineage(ui, page):
 
 def miss_a_gate(ui, page):
     before = len(ui.runs())
-    page.goto(ui.group("gated"))
-    page.get_by_text("release", exact=True).first.wait_for()
-    page.get_by_text("gated", exact=True).last.click(button="right")
+    page.goto(f"{ui.dagster}/asset-groups/")
+    page.locator("foreignObject").get_by_text("gated", exact=True).click(button="right")
     page.get_by_text(re.compile("^Materialize assets")).click()
     until(lambda: len(ui.runs()) > before, pause=0.5)
     page.goto("about:blank")

@@ -179,7 +179,7 @@ def test_a_recipe_is_trained_from_the_ui_through_an_eviction_and_a_terminate(dep
 
 def materialize_all(page, ui):
     page.goto(f"{ui.dagster}/asset-groups/")
-    page.get_by_text("hf_export", exact=True).first.wait_for()
+    page.get_by_text("source_files", exact=True).first.wait_for()
     before = len(ui.runs())
     page.get_by_role("button", name="Materialize all").click()
     until(lambda: len(ui.runs()) > before, pause=0.5)
