@@ -11,8 +11,8 @@ import urllib.request
 
 
 class MlflowServer:
-    def __init__(self, folder):
-        self.folder, self._process = folder, None
+    def __init__(self, folder, *options):
+        self.folder, self._options, self._process = folder, options, None
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
@@ -22,6 +22,7 @@ class MlflowServer:
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "mlflow", "server", "--workers=1", "--host=127.0.0.1"]
         command += [f"--port={self.port}", f"--backend-store-uri=sqlite:///{self.folder}/mlflow.db"]
+        command += self._options
         env = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         log = self.folder / "server.log"
         with log.open("ab") as out:

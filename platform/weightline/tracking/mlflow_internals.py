@@ -5,6 +5,7 @@ test_mlflow_internals.py checks each against that client, and so fails when MLfl
 
 import importlib.machinery
 import importlib.util
+import os
 import sqlite3
 import sys
 from collections.abc import Iterator, Mapping
@@ -70,6 +71,27 @@ def databricks_user(uri: str) -> str:
 
     answer = http_request_safe(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET")
     return str(answer.json()["userName"])
+
+
+def served_root() -> str:
+    """In a server's process, its `--artifacts-destination`."""
+    from mlflow.server.constants import ARTIFACTS_DESTINATION_ENV_VAR
+
+    return os.environ[ARTIFACTS_DESTINATION_ENV_VAR]
+
+
+def artifact_repositories() -> dict[str, Any]:
+    """The table itself, by scheme. A plugin could replace one only for every program at once."""
+    from mlflow.store.artifact import artifact_repository_registry
+
+    return artifact_repository_registry.get_registered_artifact_repositories()
+
+
+def server_app() -> Any:
+    """What `mlflow server` runs without `--app-name`."""
+    from mlflow.server.fastapi_app import app
+
+    return app
 
 
 def create_tables(uri: str, artifact_root: str) -> None:
