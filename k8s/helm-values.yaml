@@ -10,7 +10,7 @@ dagster-user-deployments:
       includeConfigInLaunchedRuns: {enabled: true} # Run pods get the variables and volumes below.
       env:
         WEIGHTLINE_PROJECT: /srv/weightline
-        WEIGHTLINE_STORE: s3://your-bucket/weightline
+        WEIGHTLINE_STORE: s3://YOUR_BUCKET/weightline
         WEIGHTLINE_WORKER_IMAGE: registry.example/weightline-worker:0.2.0
       envSecrets: [{name: weightline}]
       volumes:

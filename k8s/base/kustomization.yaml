@@ -12,20 +12,28 @@ resources:
   - namespace.yaml
   - rbac.yaml
   - postgres.yaml
+  - backup.yaml
   - mlflow.yaml
+  - mlflow-files.yaml
   - dagster.yaml
   - project
+
+# Take it out for a new deployment, or once it has moved the files of 0.1.0. See docs/deploy.md.
+components: [mlflow-volume]
 
 # Run pods ask for most of these by name, so those names carry no hash.
 configMapGenerator:
   - name: weightline-env
     options: {disableNameSuffixHash: true}
     literals:
-      - WEIGHTLINE_STORE=s3://your-bucket/weightline
+      - WEIGHTLINE_STORE=s3://YOUR_BUCKET/weightline
       - AWS_DEFAULT_REGION=us-east-1
       # Where a browser finds MLflow: at the end of `kubectl port-forward`.
       - WEIGHTLINE_MLFLOW_URL=http://127.0.0.1:5000
       - WEIGHTLINE_PROJECT=/srv/weightline
+      # Pods send MLflow's large files to the bucket itself, and not through its servers.
+      - MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD=true
+      - DEPLOYMENT_ID=filled-in-below
       # `images` fills in these two.
       - DAGSTER_CURRENT_IMAGE=weightline-orchestrator
       - WEIGHTLINE_WORKER_IMAGE=weightline-worker
@@ -39,5 +47,10 @@ secretGenerator:
 
 configurations: [image-fields.yaml]
 
+replacements:
+  - source: {kind: ConfigMap, name: weightline-project, fieldPath: data.id}
+    targets: [{select: {kind: ConfigMap, name: weightline-env}, fieldPaths: [data.DEPLOYMENT_ID]}]
+
 patches:
+  - {path: backup-pods.yaml, target: {kind: CronJob, labelSelector: weightline/part=backup}}
   - {path: dagster-pods.yaml, target: {kind: Deployment, labelSelector: weightline/part=dagster}}

@@ -5,13 +5,6 @@ spec:
   selector: {app.kubernetes.io/name: mlflow}
   ports: [{port: 5000}]
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata: {name: mlflow}
-spec:
-  accessModes: [ReadWriteOnce]
-  resources: {requests: {storage: 10Gi}}
----
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: mlflow}
@@ -21,17 +14,13 @@ spec:
   template:
     metadata: {labels: {app.kubernetes.io/name: mlflow}}
     spec:
-      automountServiceAccountToken: false
+      serviceAccountName: mlflow
       enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 65534
         runAsGroup: 65534
-        fsGroup: 65534
-        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      volumes:
-        - {name: data, persistentVolumeClaim: {claimName: mlflow}}
       initContainers:
         - name: wait-for-postgres
           image: postgres
@@ -48,8 +37,10 @@ spec:
             - --port=5000
             - --workers=1
             - --backend-store-uri=postgresql+psycopg2://weightline@postgres/mlflow
-            - --artifacts-destination=/data/artifacts
+            - --artifacts-destination=http://mlflow-files:5000/api/2.0/mlflow-artifacts/artifacts
           env:
+            # mlflow-files fetches a whole file before it answers.
+            - {name: MLFLOW_HTTP_REQUEST_TIMEOUT, value: "3600"}
             - name: PGPASSWORD
               valueFrom: {secretKeyRef: {name: postgres, key: POSTGRES_PASSWORD}}
             - name: NAMESPACE
@@ -60,7 +51,6 @@ spec:
                 mlflow.$(NAMESPACE).svc.cluster.local:5000,localhost:*,127.0.0.1:*"
             - {name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION, value: "false"}
             - {name: MLFLOW_DISABLE_TELEMETRY, value: "true"}
-          volumeMounts: [{name: data, mountPath: /data}]
           resources: {requests: {cpu: 100m, memory: 1Gi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           startupProbe: &ready

@@ -41,7 +41,13 @@ metadata: {name: weightline}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: weightline}
 subjects: [{kind: ServiceAccount, name: weightline}]
 ---
-# Workers need only the bucket.
+# MLflow's tracking server may do nothing. Give it no access to the bucket.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: mlflow}
+automountServiceAccountToken: false
+---
+# Workers, mlflow-files and backups need only the bucket.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: weightline-worker}

@@ -63,6 +63,16 @@ def test_nothing_is_exposed_and_no_password_is_supplied():
     assert "k8s/**/*.env" in (K8S.parent / ".gitignore").read_text().split()
 
 
+def test_the_mlflow_that_people_reach_has_no_way_into_the_bucket():
+    """It would serve any of its files, to whoever names their folder as a run's."""
+    pods = {n: d["spec"]["template"]["spec"] for n, d in objects("Deployment").items()}
+
+    assert pods["mlflow"]["serviceAccountName"] == "mlflow" and granted("mlflow") == set()
+    secrets = re.findall(r"secret(?:Key)?Ref': {'name': '(\w+)", str(pods["mlflow"]))
+    assert secrets == ["postgres"]
+    assert "--artifacts-only" in pods["mlflow-files"]["containers"][0]["command"][-1]
+
+
 def test_run_pods_see_the_project_that_the_code_location_sees(instance):
     code = objects("Deployment")["code"]["spec"]["template"]["spec"]
     run = instance["run_launcher"]["config"]["run_k8s_config"]

@@ -21,6 +21,7 @@ from weightline.base.processes import ProcessIdentity
 from weightline.store.manifest import FORMAT, Input, Manifest, Record, StoredFile, now
 from weightline.store.storage import Storage, in_parallel
 
+DEPLOYMENTS = "deployments"
 PROJECTS = "projects"
 ID_FILE = "id"
 NEW_PROJECT_FILE = "new"

@@ -4,7 +4,7 @@ import collections
 from typing import NamedTuple
 
 from weightline.engine.retention.inventory import Inventory, Work
-from weightline.store.store import PROJECTS, Store
+from weightline.store.store import DEPLOYMENTS, PROJECTS, Store
 
 
 class Owner(NamedTuple):
@@ -44,6 +44,8 @@ def usage(store: Store) -> list[Share]:
                 sizes[owners.get(key, _NOBODY), "records"] += size
             case [folder, project, "recipes" | "releases", recipe, *_] if folder == PROJECTS:
                 sizes[Owner(project, recipe), "records"] += size
+            case [folder, _, server, *_] if folder == DEPLOYMENTS:
+                sizes[_NOBODY, server] += size
             case _:
                 sizes[_NOBODY, "records"] += size
     # Format 1 named no project, and its recipes would otherwise be listed twice.
