@@ -7,19 +7,16 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import yaml
 
-from support.kube import CHECKOUT, QUIET
+from support.kube import CHECKOUT, HOOKS, QUIET
 from support.lab import until
 
 K8S = CHECKOUT / "k8s"
 NAMESPACE = "weightline"
-_RIGS = os.environ.get("WEIGHTLINE_RIGS_DIR") or f"{tempfile.gettempdir()}/weightline-rigs"
-_MINIO = f"{_RIGS}/tools/s3/bin"
 
 
 def render(folder, image, recipe):
@@ -29,10 +26,15 @@ def render(folder, image, recipe):
     (folder / "base/postgres.env").write_text(f"POSTGRES_PASSWORD={secrets.token_hex(16)}\n")
     (folder / "base/store.env").write_text("".join(f"{k}={v}\n" for k, v in keys.items()))
     (folder / "base/project/recipes/first.yaml").write_text(yaml.safe_dump(recipe))
-    name, tag = image.rsplit(":", 1)
+    own = {
+        "weightline-worker": image,
+        "weightline-orchestrator": os.environ["RIG_ORCHESTRATOR_IMAGE"],
+    }
     for file in (folder / "base/kustomization.yaml", folder / "trial/kustomization.yaml"):
         values = yaml.safe_load(file.read_text())
-        values["images"] = [each | {"newName": name, "newTag": tag} for each in values["images"]]
+        for each in values["images"]:
+            built = own.get(each["name"], os.environ["RIG_SERVICES_IMAGE"])
+            each["newName"], each["newTag"] = built.rsplit(":", 1)
         file.write_text(yaml.safe_dump(values))
     done = subprocess.run(["kubectl", "kustomize", folder / "trial"], capture_output=True)
     assert done.returncode == 0, done.stderr
@@ -40,23 +42,15 @@ def render(folder, image, recipe):
 
 
 def on_the_rig(objects, disks, faults):
-    """Lend this machine's programs to every pod, in place of what the images would hold.
+    """Give each claim a volume, each pod the tests' switches, and workers the hooks for faults.
 
-    They come through claims, since the restricted Pod Security level refuses a hostPath.
+    The hooks come through claims, since the restricted Pod Security level refuses a hostPath.
     """
-    postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
-    assert postgres, "install Debian's postgresql"
-    programs = sorted({"/usr", sys.base_prefix, sys.prefix, str(CHECKOUT), _MINIO})
-    lent = {f"lent-{n}": path for n, path in enumerate(programs)}
-    path = f"{Path(sys.executable).parent}:{postgres[-1]}:{_MINIO}:/usr/bin"
     env = {name: os.environ[name] for name in QUIET if name in os.environ}
-    env |= {"PATH": path, "HOME": "/tmp"}
+    lent = {"hooks": HOOKS, "faults": faults.folder}
 
-    def lend(pod, containers):
-        pod["volumes"] += [{"name": n, "persistentVolumeClaim": {"claimName": n}} for n in lent]
+    def quieten(containers):
         for container in containers:
-            mounts = [{"name": n, "mountPath": at, "readOnly": True} for n, at in lent.items()]
-            container["volumeMounts"] = container.get("volumeMounts", []) + mounts
             own = container.setdefault("env", [])
             taken = {each["name"] for each in own}
             own += [{"name": k, "value": v} for k, v in env.items() if k not in taken]
@@ -64,24 +58,21 @@ def on_the_rig(objects, disks, faults):
     volumes = []
     for each in objects:
         kind, name, data = each["kind"], each["metadata"]["name"], each.get("data", {})
-        if kind == "Deployment":
-            pod = each["spec"]["template"]["spec"]
-            lend(pod, pod["containers"] + pod.get("initContainers", []))
+        if kind in ("Deployment", "Job", "CronJob"):
+            pod = each["spec"].get("jobTemplate", each)["spec"]["template"]["spec"]
+            quieten(pod["containers"] + pod.get("initContainers", []))
         elif kind == "PersistentVolumeClaim":  # The rig has no provisioner.
             (disks / name).mkdir(parents=True)
             (disks / name).chmod(0o777)
             volumes.append(_volume(name, disks / name))
         elif "dagster.yaml" in data:
             with _editing(data, "dagster.yaml") as instance:
-                run = instance["run_launcher"]["config"]["run_k8s_config"]
-                lend(run["pod_spec_config"], [run["container_config"]])
+                quieten([instance["run_launcher"]["config"]["run_k8s_config"]["container_config"]])
         elif "weightline.yaml" in data:
             with _editing(data, "weightline.yaml") as settings:
-                mounts = [{"path": at, "claim": n, "read_only": True} for n, at in lent.items()]
-                mounts.append({"path": str(faults.folder), "claim": "faults"})
+                mounts = [{"path": str(folder), "claim": claim} for claim, folder in lent.items()]
                 settings["clusters"]["kubernetes"] |= {"mounts": mounts, "env": env | faults.env}
-    faults.folder.chmod(0o777)
-    for name, folder in (lent | {"faults": faults.folder}).items():
+    for name, folder in lent.items():
         volumes += [_volume(name, folder), _claim(name)]
     namespace, *rest = objects
     return [namespace, *volumes, *rest]

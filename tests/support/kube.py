@@ -1,9 +1,8 @@
-"""The real Kubernetes of tests/rigs, with pods that run this checkout's code."""
+"""The real Kubernetes of tests/rigs, with pods that run this checkout's images."""
 
 import json
 import os
 import subprocess
-import sys
 import uuid
 from pathlib import Path
 
@@ -14,6 +13,10 @@ from support.rigs import running
 from weightline.runtime.clusters.kubernetes.checkup import PERMISSIONS
 
 CHECKOUT = Path(weightline.__file__).parents[2]
+HOOKS = Path(__file__).parent
+"""Pods mount it for faults and stand-ins. Everything else comes from their image."""
+AS_THE_TESTS_USER = {"securityContext": {"runAsUser": os.getuid()}}
+"""The `pod_spec` for a store in a folder, where the tests and the pods both write."""
 QUIET = (
     "AWS_EC2_METADATA_DISABLED",
     "DAGSTER_DISABLE_TELEMETRY",
@@ -22,7 +25,6 @@ QUIET = (
     "HF_HUB_DISABLE_TELEMETRY",
     "MLFLOW_DISABLE_TELEMETRY",
     "OMP_NUM_THREADS",
-    "PYTHONPATH",
 )
 
 
@@ -31,7 +33,7 @@ class Kube:
 
     def __init__(self, rig):
         self.rig, self.namespace = rig, f"test-{uuid.uuid4().hex[:8]}"
-        self.image, self.host = os.environ["RIG_IMAGE"], os.environ["RIG_HOST"]
+        self.image, self.host = os.environ["RIG_WORKER_IMAGE"], os.environ["RIG_HOST"]
 
     def kubectl(self, *arguments, stdin=None, check=True):
         command = ["kubectl", "--namespace", self.namespace, *map(str, arguments)]
@@ -83,14 +85,12 @@ class Kube:
         return str(path)
 
     def cluster(self, **changes):
-        """Settings for weightline.yaml. The rig's one image borrows this machine's Python."""
-        paths = sorted({"/usr", sys.base_prefix, sys.prefix, str(CHECKOUT)})
-        mounts = [{"path": path, "host_path": path, "read_only": True} for path in paths]
+        """Settings for weightline.yaml."""
+        mounts = [{"path": str(HOOKS), "host_path": str(HOOKS), "read_only": True}]
         env = {name: os.environ[name] for name in QUIET if name in os.environ}
         return {
             "kind": "kubernetes",
             "image": self.image,
-            "python": sys.executable,
             "namespace": self.namespace,
             **changes,
             "mounts": mounts + changes.get("mounts", []),

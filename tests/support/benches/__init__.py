@@ -3,7 +3,7 @@
 SETTINGS        the least that weightline.yaml must say; no cluster is behind it
 MARKS           pytest marks for the tests that start jobs
 REFUSED         (settings that the scheduler refuses, some of its words), or None
-live(request)   settings for a cluster that runs this machine's Python; it may ask for fixtures
+live(request)   settings for a cluster that runs this checkout's code; it may ask for fixtures
 worker(text)    (arguments, variables) that the text of `describe` gives node 0, read as the
                 cluster would read it
 scripts(text)   the whole shell scripts in that text

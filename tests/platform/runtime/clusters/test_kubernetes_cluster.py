@@ -1,11 +1,11 @@
 """The four calls against a real Kubernetes, with pods that only run a shell."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 
+from support.kube import AS_THE_TESTS_USER
 from support.lab import until
 from weightline.base.errors import ClusterUnavailable, StageFailed
 from weightline.job.observer import Observer
@@ -86,7 +86,7 @@ def test_every_setting_passes_strict_validation_and_text_stays_text(kube, start)
 def test_evicted_deleted_and_oom_killed_pods_are_told_apart(kube, start):
     names = ("wl-evicted", "wl-deleted", "wl-vanished", "wl-gone")
     cluster, *_ = [start(name, layout=Layout(nodes=2)) for name in names]
-    hog = f"exec {sys.executable} -c \"b'x' * 2**30\""
+    hog = "exec python -c \"b'x' * 2**30\""
     start("wl-hog", hog, Layout(memory_bytes=2**26))
     for name in names:
         status_when(cluster, name, "running")
@@ -170,7 +170,7 @@ def test_derived_requests_are_no_limits_and_one_that_finds_no_room_is_known(kube
         ranks = Resources(cpus=0.05, memory_bytes=memory, disk_bytes=2**30)
         return {"derived": Derived(ranks=ranks)}
 
-    hog = f"{sys.executable} -c \"b'x' * 2**27\" && echo survived; {WAIT}"
+    hog = f"python -c \"b'x' * 2**27\" && echo survived; {WAIT}"
     cluster = start("wl-modest", hog, launch=asking_for(2**24))
     start("wl-large", launch=asking_for(node.memory_bytes + 2**30))
 
@@ -209,7 +209,8 @@ def test_a_token_plugin_that_failed_is_asked_again(kube, tmp_path, monkeypatch):
 def test_a_gang_with_quota_for_one_of_its_pods_is_given_up(kube, tmp_path):
     kube.kubectl("create", "quota", "one", "--hard=pods=1")
     until(lambda: kube.get("quota")[0].get("status", {}).get("used"), pause=0.5)
-    values = kube.cluster(mounts=[{"path": str(tmp_path), "host_path": str(tmp_path)}])
+    mounts = [{"path": str(tmp_path), "host_path": str(tmp_path)}]
+    values = kube.cluster(mounts=mounts, pod_spec=AS_THE_TESTS_USER)
     cluster = KubernetesCluster("c", cluster_settings(values), tmp_path / "home")
     made, store = Provenance(recipe="r", cluster="c"), Store(str(tmp_path / "store"))
     task = Task(stage="tokenizer", version=1, key="k", params={}, layout=Layout(nodes=2), made=made)

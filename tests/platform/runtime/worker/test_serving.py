@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 import requests
 
+from support.kube import AS_THE_TESTS_USER
 from support.lab import until
 from support.serving import Served
 from weightline.base.errors import Cancelled, StageFailed
@@ -230,9 +231,10 @@ def test_on_kubernetes_two_jobs_are_one_gang(kube, served, tmp_path):
     values = kube.cluster(
         kubeconfig=kube.restricted_kubeconfig(tmp_path),
         mounts=[{"path": str(tmp_path), "host_path": str(tmp_path)}],
+        pod_spec=AS_THE_TESTS_USER,
     )
     cluster = KubernetesCluster("c", cluster_settings(values), tmp_path / "home")
-    run = served.start(cluster, {"image": kube.image, "python": sys.executable}, gpus=2)
+    run = served.start(cluster, {"image": kube.image, "python": "python"}, gpus=2)
     served.wait_for("/first-step")
     pod = kube.pod(f"{attempts(served.store, 'k')[0].task.name}-x", 0)
     status = next(each["status"] for each in kube.get("pods") if each["metadata"]["name"] == pod)
