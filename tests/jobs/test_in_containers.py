@@ -10,6 +10,7 @@ import pytest
 
 from support.faults import Faults
 from support.images import built_images
+from support.kube import HOOKS
 from support.lab import until
 from support.recovery import TRAIN, release_once_asked_to_stop, stored_steps
 from support.rigs import Rig, rig
@@ -23,7 +24,6 @@ pytestmark = [pytest.mark.servers, pytest.mark.cold]
 
 GANG = {"nodes": 2, "gpus_per_node": 0, "retries": 0}
 NOBODY = 65534
-HOOKS = Path(__file__).parents[1] / "support"
 
 
 def test_doctor_passes_and_two_containers_train_together(lab, podman):
