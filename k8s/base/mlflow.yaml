@@ -36,6 +36,7 @@ spec:
             - --host=0.0.0.0
             - --port=5000
             - --workers=1
+            - --app-name=weightline # Or a caller could have it serve its own password from /proc.
             - --backend-store-uri=postgresql+psycopg2://weightline@postgres/mlflow
             - --artifacts-destination=http://mlflow-files:5000/api/2.0/mlflow-artifacts/artifacts
           env:

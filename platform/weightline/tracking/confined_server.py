@@ -1,7 +1,7 @@
 """An MLflow server that opens no files but its own: `mlflow server --app-name weightline`.
 
 MLflow lets a client choose where an experiment or a model lies, and then serves that place with the
-server's credentials. In a deployment those open the whole store, and the server has no login.
+server's rights. A deployment's server has no login, and its environment holds a password.
 """
 
 import functools
