@@ -1,16 +1,17 @@
-"""Against a stand-in for the engine."""
+"""Docker's own client and Compose, against podman's service."""
 
+import pytest
 import yaml
 
 from support.docker import interpolated
 
 SETTINGS = {"kind": "docker", "image": "weightline:1", "gpu_ids": []}
-MARKS = []
-REFUSED = {"image": "absent:1"}, "pull access denied for absent:1"
+MARKS = [pytest.mark.servers]
+REFUSED = {"image": "absent:1", "service": {"pull_policy": "never"}}, "absent"
 
 
 def live(request):
-    return request.getfixturevalue("docker").cluster()
+    return request.getfixturevalue("podman")
 
 
 def worker(text):

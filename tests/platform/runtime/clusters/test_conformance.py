@@ -34,7 +34,8 @@ node, fate = os.environ["WEIGHTLINE_NODE"], sys.argv[2]
 stop = []
 signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
 names = "TEXT", "FROM_SETUP", "API_KEY", "WEIGHTLINE_STORAGE_OPTIONS"
-print("ready", json.dumps([node, sys.argv[3], *map(os.environ.get, names)]), flush=True)
+# In one write: of a log's first line, podman's --tail gives only the last piece.
+os.write(1, f"ready {json.dumps([node, sys.argv[3], *map(os.environ.get, names)])}\\n".encode())
 if fate == "succeed":
     sys.exit(0)
 if fate == "fail" and node == "1":
