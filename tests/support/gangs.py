@@ -101,7 +101,8 @@ def task_of(shop, recipe):
     project = Project(shop.root)
     project.store = shop.store
     resolver = Resolver(project)
-    for stage in ("corpus", "tokenizer", "dataset", "init_checkpoint", *recipe.further_models):
+    fetched = [name for name, each in recipe.further_models.items() if not each.link]
+    for stage in ("corpus", "tokenizer", "dataset", "init_checkpoint", *fetched):
         resolver.resolved[StageRef(recipe.name, stage)] = shop.build(recipe, stage).manifest
     for name in (each.link.name for each in recipe.further_models.values() if each.link):
         export = shop.build(shop.recipe(name), "hf_export")
