@@ -132,6 +132,11 @@ def redact_urls(text: str) -> str:
     return _QUERY.sub(without_query, URL_LOGIN.sub("***@", text))
 
 
+def basic_header(login: str) -> str:
+    """The `Authorization` header for `user:password`."""
+    return f"Basic {base64.b64encode(login.encode()).decode()}"
+
+
 def is_harmless_query(query: str) -> bool:
     # A second `?` begins that of another URL, as in a list.
     names = {part.partition("=")[0] for part in re.split("[&?]", query) if part}

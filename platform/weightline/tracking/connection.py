@@ -1,6 +1,5 @@
 """An MLflow client that is quiet, gives up soon, and keeps its files in one place."""
 
-import base64
 import logging
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
+from weightline.base.secrets import basic_header
 from weightline.tracking.mlflow_internals import create_tables, move_artifact_root, set_defaults
 
 T = TypeVar("T")
@@ -70,10 +70,6 @@ def split_login(url: str) -> tuple[str, str | None]:
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
     return parts._replace(netloc=host).geturl(), basic_header(unquote(login)) if login else None
-
-
-def basic_header(login: str) -> str:
-    return f"Basic {base64.b64encode(login.encode()).decode()}"
 
 
 def artifact_root(home: Path) -> str:

@@ -4,7 +4,6 @@ TRL's requests have no time-out, and a hung engine may still pass its health che
 count as progress, and the supervisor finds their absence as it finds any stall.
 """
 
-import base64
 import contextlib
 import functools
 import http.client
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from weightline.base.secrets import basic_header
 from weightline.job.build_context import BuildContext
 from weightline.job.events import Reporter
 
@@ -75,7 +75,7 @@ def _counting_tokens(url: str, report: Reporter) -> Iterator[None]:
 def _token_counts(url: str) -> list[bytes]:
     """The lines of its Prometheus counters, or none if it does not answer."""
     login, _, address = urlsplit(url).netloc.rpartition("@")
-    headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
+    headers = {"Authorization": basic_header(login)}
     # Unlike urllib, it never goes through a proxy.
     connection = http.client.HTTPConnection(address, timeout=_SECONDS_TO_ANSWER)
     with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):

@@ -11,13 +11,13 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlencode
 
+from weightline.base.secrets import basic_header
 from weightline.recipe.recipe import ProjectView
 from weightline.stages.releasing import unity_catalog
 from weightline.stages.releasing.copies import Copy
 from weightline.stages.releasing.record import Ledger, Release
 from weightline.tracking.connection import (
     artifact_root,
-    basic_header,
     connect,
     database_of,
     is_databricks,
