@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import threading
 
 import openai
 import psutil
@@ -15,9 +16,11 @@ from weightline.engine.lineage import current_artifact
 
 
 def announced(process):
-    lines = []
+    lines, deadline = [], threading.Timer(300, process.terminate)
+    deadline.start()
     while (line := process.stdout.readline()) not in ("}\n", ""):
         lines.append(line)
+    deadline.cancel()
     assert line, process.stderr.read()
     return json.loads("".join([*lines, line]))
 

@@ -56,9 +56,9 @@ class Handler(BaseHTTPRequestHandler):
 
         scope = {"type": "http", "method": self.command, "path": path, "headers": headers}
         asyncio.run(getattr(importlib.import_module(module), name)(note)(scope, None, note))
-        if sent[0] is not scope:
-            self.send({}, sent[0]["status"])
-        return sent[0] is scope
+        if refusal := sent[0].get("status"):
+            self.send({}, refusal)
+        return not refusal
 
     def do_GET(self):
         if self.path == "/metrics":
