@@ -41,7 +41,7 @@ spec:
             - {name: MLFLOW_SERVER_ALLOWED_HOSTS, value: "mlflow-files:5000"}
             - {name: MLFLOW_SERVER_ENABLE_JOB_EXECUTION, value: "false"}
             - {name: MLFLOW_DISABLE_TELEMETRY, value: "true"}
-          resources: {requests: {cpu: 100m, memory: 512Mi}}
+          resources: {requests: {cpu: 25m, memory: 512Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           startupProbe: &ready
             httpGet: {path: /health, port: 5000}

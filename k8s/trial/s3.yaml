@@ -52,7 +52,7 @@ spec:
             - {name: MINIO_CALLHOME_ENABLE, value: "off"}
             - {name: HOME, value: /tmp}
           volumeMounts: [{name: data, mountPath: /data}]
-          resources: {requests: {cpu: 100m, memory: 512Mi}}
+          resources: {requests: {cpu: 50m, memory: 512Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           startupProbe: &ready
             httpGet: {path: /minio/health/cluster, port: 9000}
