@@ -13,5 +13,5 @@ spec:
           command: [python, -m, weightline_jobs.deployment, move-mlflow-files, /data/artifacts]
           envFrom: [{configMapRef: {name: weightline-env}}, {secretRef: {name: weightline}}]
           volumeMounts: [{name: data, mountPath: /data}]
-          resources: {requests: {cpu: 100m, memory: 256Mi}}
+          resources: {requests: {cpu: 25m, memory: 256Mi}}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
