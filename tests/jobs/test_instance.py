@@ -1,9 +1,11 @@
-"""Dagster takes the path of its settings for a glob, which a project's folder may look like."""
+"""The instance that runs and the UI share, also in a folder whose name looks like a glob."""
 
 import dagster as dg
 import pytest
 
+from support.rigs import free_port
 from weightline.engine.project import Project
+from weightline_jobs.cli import ui
 from weightline_jobs.instance import dagster_home, plain_path_to
 from weightline_jobs.runner import open_instance
 
@@ -39,3 +41,18 @@ def test_an_earlier_releases_settings_get_time_to_load_unless_edited(tmp_path, e
     with open_instance(project) as instance:
         assert instance.code_server_process_startup_timeout == seconds
         assert instance.code_server_reload_timeout == seconds
+
+
+def test_the_ui_creates_the_databases_before_its_servers_could_race_a_run(empty_lab, monkeypatch):
+    empty_lab.settings(tracking=f"http://127.0.0.1:{free_port()}")
+    found = set()
+
+    def start(project, *_):
+        found.update(each.name for each in dagster_home(project).rglob("*.db"))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ui, "_start", start)
+    monkeypatch.setattr(ui.signal, "signal", lambda *_: None)
+    ui.ui(port=free_port(), folder=empty_lab.root)
+
+    assert {"runs.db", "index.db", "schedules.db"} <= found

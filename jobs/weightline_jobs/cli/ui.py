@@ -60,6 +60,7 @@ def _serve(
     project: Project, served: "Served", port: int, mlflow_port: int | None, as_json: bool
 ) -> None:
     from weightline_jobs.report_server import serving_reports
+    from weightline_jobs.runner import open_instance
     from weightline_jobs.ui_api import Reloader, advertising
 
     embedded = project.tracking_uri.startswith("sqlite:")
@@ -80,10 +81,13 @@ def _serve(
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
+    # The servers would create their databases with no regard for a run that does so too.
+    with open_instance(project):
+        pass
     if embedded:
         from weightline.tracking.connection import connect
 
-        connect(project.tracking_uri, project.home)  # Creates the database safely beside a run.
+        connect(project.tracking_uri, project.home)
 
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
