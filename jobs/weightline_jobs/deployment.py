@@ -68,8 +68,9 @@ def backups() -> None:
 def fetch_backup(name: str, dumps: Path) -> None:
     """Download a backup, and check it. The newest is no default: it may be of empty databases."""
     store = _store()
-    finished = _backups(store)
-    if (backup := finished.get(name)) is None:
+    backup = store.read(_marker(name), Backup) if _NAME.fullmatch(name) else None
+    if backup is None:
+        finished = _backups(store)
         choices = f"Set BACKUP to one of {', '.join(finished)}." if finished else "There are none."
         place = store.storage.uri(_own("postgres"))
         raise InputError(f"{place} has no backup named {name!r}. {choices}")

@@ -88,6 +88,16 @@ def test_only_a_named_and_whole_backup_is_fetched(own, back_up, tmp_path):
         deployment.fetch_backup("", tmp_path / "unnamed")
 
 
+def test_a_damaged_marker_keeps_no_other_backup_from_being_restored(own, back_up, tmp_path):
+    back_up(1)
+    back_up(2)
+    (own / f"postgres/{name_of(2)}.json").write_text("{")
+
+    deployment.fetch_backup(name_of(1), tmp_path / "fetched")
+
+    assert (tmp_path / "fetched/mlflow.dump").read_text() == "mlflow on day 1"
+
+
 def test_mlflows_files_leave_the_volume_only_once_they_are_stored(own, tmp_path, monkeypatch):
     deployment.move_mlflow_files(volume := tmp_path / "artifacts")  # As on a new volume.
     (file := volume / "1/run/artifacts/a b.bin").parent.mkdir(parents=True)
