@@ -98,3 +98,4 @@ def test_on_linuxs_own_nfs(tmp_path):
     said = rig("run", sys.executable, "-B", Path(support.__file__).with_name("nfs_guest.py"))
 
     assert re.findall(r"(.*): missed", said) == ["a plain look"] and said.count(": seen") == 7
+    assert "taken by: True, False" in said
