@@ -8,17 +8,15 @@ from urllib.parse import quote
 
 import dagster as dg
 
-from weightline.base.links import links_url
+from weightline.base.links import REPORTS_URL, links_url
 from weightline.base.units import format_bytes
 from weightline.engine.materialize import Materialized
 from weightline.engine.project import Project
 from weightline.stages import stage_named
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
-from weightline.tracking.connection import is_databricks
+from weightline.tracking.connection import is_databricks, is_sqlite
 
-REPORTS_URL = "WEIGHTLINE_REPORTS_URL"
-"""The variable that says where reports are served."""
 _SOURCES_SHOWN = 20
 _LARGEST_PLOT = 200_000
 
@@ -49,7 +47,7 @@ def _links(result: Materialized, project: Project) -> dict[str, str]:
     manifest, links = result.manifest, {}
     if stage_named(manifest.stage).judges:
         # With the embedded MLflow, it is `weightline ui` that shows the project.
-        is_embedded = project.tracking_uri.startswith("sqlite:")
+        is_embedded = is_sqlite(project.tracking_uri)
         if reports := os.environ.get(REPORTS_URL) or (is_embedded and links_url(project.home)):
             links["report"] = f"{reports}/{manifest.key}"
     if result.tracking_url:

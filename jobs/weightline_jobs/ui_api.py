@@ -24,6 +24,8 @@ class Served(BaseModel):
     url: str
     dagster_home: Path
     process: ProcessIdentity
+    dagster: ProcessIdentity | None = None
+    """It outlives a `weightline ui` that is killed."""
 
 
 @contextlib.contextmanager
@@ -44,6 +46,12 @@ def being_the_only_ui(project: Project, served: Served) -> Iterator[None]:
             time.sleep(0.1)  # The other has yet to write its address.
         else:
             raise InputError(f"another `weightline ui` holds {path}. Stop it first.")
+        left = _served(project.home / "ui.json")
+        if left and left.dagster and left.dagster.is_running():
+            raise InputError(
+                f"a `weightline ui` that was killed has left Dagster running at {left.url}. "
+                f"Stop it first, with `kill -INT {left.dagster.pid}`."
+            )
         lock.truncate(0)
         lock.write(served.model_dump_json())
         lock.flush()

@@ -29,6 +29,24 @@ def test_a_second_ui_names_the_first_while_that_is_still_starting(tmp_path):
                 pass
 
 
+def test_no_second_daemon_starts_beside_one_that_a_killed_ui_has_left(tmp_path):
+    project, alive = Project(tmp_path), ProcessIdentity.own()
+    gone = alive.model_copy(update={"since_boot": -60})
+
+    def start_after_a_kill(dagster):
+        left = Served(
+            url="http://127.0.0.1:1", dagster_home=tmp_path, process=gone, dagster=dagster
+        )
+        project.home.mkdir(exist_ok=True)
+        (project.home / "ui.json").write_text(left.model_dump_json())
+        with being_the_only_ui(project, left.model_copy(update={"process": alive})):
+            pass
+
+    start_after_a_kill(gone)
+    with pytest.raises(InputError, match=f"kill -INT {alive.pid}"):
+        start_after_a_kill(alive)
+
+
 def test_runs_that_begin_together_link_to_one_port(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(links_url, [tmp_path / "home"] * 8))) == 1

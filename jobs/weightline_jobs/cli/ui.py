@@ -9,10 +9,11 @@ import sys
 import time
 from typing import TYPE_CHECKING, Annotated
 
+import psutil
 import typer
 
 from weightline.base.errors import InputError, StageFailed
-from weightline.base.links import add_link_port, bindable, link_ports, links_url
+from weightline.base.links import REPORTS_URL, add_link_port, bindable, link_ports, links_url
 from weightline.base.processes import ProcessIdentity
 from weightline.base.units import format_duration
 from weightline.engine.project import Project
@@ -59,11 +60,12 @@ def ui(
 def _serve(
     project: Project, served: "Served", port: int, mlflow_port: int | None, as_json: bool
 ) -> None:
+    from weightline.tracking.connection import connect, is_sqlite
     from weightline_jobs.report_server import serving_reports
     from weightline_jobs.runner import open_instance
     from weightline_jobs.ui_api import Reloader, advertising
 
-    embedded = project.tracking_uri.startswith("sqlite:")
+    embedded = is_sqlite(project.tracking_uri)
     ports = {"Dagster": _claim(port, "--port")}
     if embedded:
         ports["MLflow"] = (
@@ -72,7 +74,7 @@ def _serve(
     urls = {name: f"http://{_HOST}:{number}" for name, number in ports.items()}
     for_links = _ports_for_links(project, ports)
     env = os.environ | {
-        "WEIGHTLINE_REPORTS_URL": links_url(project.home) or "",
+        REPORTS_URL: links_url(project.home) or "",
         "DAGSTER_REPOSITORY_GRPC_TIMEOUT_SECONDS": str(SECONDS_TO_LOAD),
         # Or the code server ends itself when a busy machine holds up its heartbeat for 30 s.
         "DAGSTER_GRPC_PROXY_HEARTBEAT_TTL_SECONDS": "600",
@@ -85,8 +87,6 @@ def _serve(
     with open_instance(project):
         pass
     if embedded:
-        from weightline.tracking.connection import connect
-
         connect(project.tracking_uri, project.home)
 
     for ending in (signal.SIGTERM, signal.SIGHUP):
@@ -101,6 +101,7 @@ def _serve(
         for name, number in ports.items():
             servers[name] = _start(project, name, number, env)
         _wait_until_listening(project, servers, ports)
+        served.dagster = ProcessIdentity.of(psutil.Process(servers["Dagster"].pid))
         stack.enter_context(advertising(project, served))
         say("\n".join(f"{name:8} {url}" for name, url in urls.items()))
         say("Ctrl-C stops them. Jobs that are running go on.")

@@ -11,6 +11,8 @@ import secrets
 import socket
 from pathlib import Path
 
+REPORTS_URL = "WEIGHTLINE_REPORTS_URL"
+"""The variable that says where reports are served."""
 MLFLOW_PATH = "/mlflow"
 _FILE = "link_ports"
 _PORTS = range(20_000, 32_000)  # Below those that systems hand to outgoing connections.
