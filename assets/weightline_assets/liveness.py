@@ -11,6 +11,9 @@ import psutil
 from pydantic import ValidationError
 
 from weightline.base.processes import ProcessIdentity
+from weightline.engine.partitions import cancellation_scope
+from weightline.store.history import is_cancelled_since
+from weightline.store.store import Store
 
 _PROCESS_TAG = "weightline/process"
 INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
@@ -60,6 +63,24 @@ def how_it_was_cut_off(
     if any(error and error.cls_name in INTERRUPTIONS for error in errors):
         return "interrupted"
     return None if errors or run.tags.get("dagster/failure_reason") == "STEP_FAILURE" else "died"
+
+
+def will_be_retried(run: dg.DagsterRun) -> bool:
+    return run.tags.get("dagster/will_retry") == "true"
+
+
+def retried_run(run: dg.DagsterRun) -> str | None:
+    """The id of the run that the daemon repeats with this one. None if a person asked for it."""
+    return run.parent_run_id if "dagster/retry_number" in run.tags else None
+
+
+def was_cancelled_meanwhile(
+    instance: dg.DagsterInstance, run_id: str, store: Store, recipe: str, partition: str | None
+) -> bool:
+    """Whether `weightline cancel` came after a run that was cut off, which then must not go on."""
+    record = instance.get_run_record_by_id(run_id)
+    scopes = {cancellation_scope(recipe, key) for key in (None, partition)}
+    return record is not None and is_cancelled_since(store, scopes, record.create_timestamp)
 
 
 def _process_of(run: dg.DagsterRun) -> _RunProcess | None:

@@ -13,6 +13,7 @@ from weightline.base.errors import StageFailed
 from weightline.engine.partitions import depends_on_earlier
 from weightline.engine.project import Project
 from weightline.stages import all_stages
+from weightline_assets.liveness import will_be_retried
 
 _BACKFILL_TAGS = ("dagster/backfill", "weightline/backfill")
 _PARTITION_TAGS = ("dagster/partition", "dagster/asset_partition_range_start")
@@ -30,7 +31,7 @@ def wait_for_earlier_partition(context: dg.OpExecutionContext, project: Project,
     earlier, said = keys[: keys.index(context.partition_key)], False
     while found := _run_before(context.instance, tags, name, earlier):
         key, run = found
-        if run.is_finished and run.tags.get("dagster/will_retry") != "true":
+        if run.is_finished and not will_be_retried(run):
             if _broke_off(context.instance, run, name):
                 raise StageFailed(
                     f"{name} goes on from its partition {key}, whose run {run.run_id[:8]} did not "

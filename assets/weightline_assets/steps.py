@@ -25,7 +25,7 @@ from weightline_assets.checks import (
     unjudged,
 )
 from weightline_assets.daemon import sensor_is_on
-from weightline_assets.liveness import note_process
+from weightline_assets.liveness import note_process, retried_run, was_cancelled_meanwhile
 from weightline_assets.metadata import metadata_of
 from weightline_assets.partition_order import wait_for_earlier_partition
 from weightline_assets.run_log import RunLog
@@ -163,6 +163,7 @@ def materialize_stage(
         context.instance, resolver.store
     )
     try:
+        _refuse_a_cancelled_retry(context, resolver, ref)
         wait_for_earlier_partition(context, resolver.project, ref.recipe)
         log = RunLog(context, engine.observer_for(ref), resolver.project, ref)
         result = engine.materializer.materialize(ref, log)
@@ -181,6 +182,17 @@ def materialize_stage(
     engine.results.append(result)
     engine.on_materialized(result)
     return result
+
+
+def _refuse_a_cancelled_retry(
+    context: dg.OpExecutionContext, resolver: Resolver, ref: StageRef
+) -> None:
+    if earlier := retried_run(context.run):
+        partition = resolver.recipe(ref.recipe).partition
+        if was_cancelled_meanwhile(
+            context.instance, earlier, resolver.store, ref.recipe, partition
+        ):
+            raise Cancelled(f"{ref}: the run that this one retries was cancelled.")
 
 
 def _introduce_sources(context: dg.OpExecutionContext, sources: dg.AssetKey) -> None:

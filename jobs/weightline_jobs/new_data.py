@@ -13,7 +13,7 @@ from weightline.engine.last_run import LastRun
 from weightline.engine.partitions import depends_on_earlier
 from weightline.engine.project import Project
 from weightline.store.manifest import Record
-from weightline_assets.liveness import how_it_was_cut_off
+from weightline_assets.liveness import how_it_was_cut_off, was_cancelled_meanwhile, will_be_retried
 from weightline_jobs import recipe_runs
 
 NEW_DATA_SENSOR = "weightline_new_data_sensor"
@@ -171,6 +171,9 @@ class _Watch:
             change = fingerprint([self._name, key, self.signatures[key], since])[:16]
             tags = {_CHANGE_TAG: change}
             runs = self._instance.get_runs(dg.RunsFilter(tags=tags))
+            if runs and will_be_retried(runs[0]):  # As in the deployment, by the daemon.
+                room -= 1
+                continue
             last = LastRun(self._project, self._name, key or None)
             unfinished = " ".join(last.unfinished_trainings())
             is_closed = self._arrivals.is_frozen(key or None) and not last.missed_a_gate()
@@ -188,7 +191,10 @@ class _Watch:
             return True
         endings = [how_it_was_cut_off(self._instance, run) for run in runs]
         if endings[0]:  # What kills a run may do so every time, but an interruption is someone's.
-            return endings.count("died") < _MOST_RUNS_OF_A_CHANGE
+            is_cancelled = was_cancelled_meanwhile(
+                self._instance, runs[0].run_id, self._project.store, self._name, key or None
+            )
+            return not is_cancelled and endings.count("died") < _MOST_RUNS_OF_A_CHANGE
         # It finished an earlier training, which kept to its own sources.
         has_resumed = runs[0].tags.get(_RESUMES_TAG, unfinished) != unfinished
         return has_resumed and not self._arrivals.needs_no_run(key or None)

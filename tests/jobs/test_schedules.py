@@ -5,11 +5,13 @@ from datetime import UTC, datetime
 
 import dagster as dg
 import pytest
+from dagster._core.definitions.job_base import InMemoryJob
+from dagster._core.execution.api import execute_run_iterator
 
 from support.automation import MONTHS, Ticker, monthly, partitions_of
 from support.stages import prose
 from weightline.store import shared
-from weightline.store.history import Entry, History, Slot
+from weightline.store.history import Cancellation, Entry, History, Slot
 from weightline.store.manifest import Input
 from weightline_jobs import recipe_runs
 from weightline_jobs.new_data import BUDGET_SECONDS, NEW_DATA_SENSOR
@@ -17,6 +19,7 @@ from weightline_jobs.runner import open_instance
 
 NIGHTLY = "0 3 * * *"
 SETTLE = 301
+LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 
 
 @pytest.fixture
@@ -148,6 +151,55 @@ def test_a_change_outlasts_any_number_of_stops_of_the_ui(lab, instance, monkeypa
     [run] = ticker.sensor("tiny")
     instance.report_run_canceled(run)
     assert ticker.sensor("tiny") == [] and run.run_id != silent.run_id
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_cancel_after_the_ui_stopped_ends_the_change(lab, instance, is_cancelled):
+    lab.recipe(schedule="on_change")
+    ticker, store = Ticker(lab, instance), lab.project.store
+    store.write(store.own("recipes/tiny/cancellation.json"), Cancellation(at=LONG_AGO))
+    lab.write("data/b.txt", "new")
+    assert ticker.sensor("tiny") == []
+    ticker.interrupt(*ticker.sensor("tiny", after=SETTLE))
+    if is_cancelled:
+        lab.cli("cancel", "tiny")
+
+    assert len(ticker.sensor("tiny")) == (not is_cancelled)
+
+
+def test_a_change_is_left_to_the_daemon_if_that_will_retry_its_run(lab, instance):
+    lab.recipe(schedule="on_change")
+    ticker = Ticker(lab, instance)
+    lab.write("data/b.txt", "new")
+    assert ticker.sensor("tiny") == []
+    ticker.interrupt(*(runs := ticker.sensor("tiny", after=SETTLE)))
+
+    instance.add_run_tags(runs[0].run_id, {"dagster/will_retry": "true"})
+    assert ticker.sensor("tiny") == []
+    instance.add_run_tags(runs[0].run_id, {"dagster/will_retry": "false"})
+    assert len(ticker.sensor("tiny")) == 1
+
+
+@pytest.mark.parametrize("asker", ["the daemon", "a person"])
+def test_only_a_person_repeats_a_cron_run_that_was_cancelled_since(lab, instance, asker):
+    lab.recipe(schedule=NIGHTLY)
+    ticker = Ticker(lab, instance)
+    ticker.interrupt(*(runs := ticker.cron("tiny")))
+    lab.cli("cancel", "tiny")
+    earlier = runs[0].run_id
+    job = ticker.repository.get_job(recipe_runs.ASSET_JOB)
+    job = job.get_subset(asset_selection={dg.AssetKey(["tiny", "corpus"])})
+    tags = {"dagster/retry_number": "1"} if asker == "the daemon" else {}
+    config = {"execution": {"config": {"in_process": {}}}}
+    again = instance.create_run_for_job(
+        job, run_config=config, root_run_id=earlier, parent_run_id=earlier, tags=tags
+    )
+
+    events = list(execute_run_iterator(InMemoryJob(job), again, instance))
+
+    said = [each.step_failure_data.error.to_string() for each in events if each.is_step_failure]
+    assert ["retries was cancelled" in each for each in said] == [True] * bool(tags)
+    assert instance.get_run_by_id(again.run_id).is_success == (not tags)
 
 
 def test_the_daemon_retries_a_cron_run_only_if_it_was_cut_off(empty_lab):

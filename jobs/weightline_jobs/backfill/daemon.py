@@ -9,6 +9,7 @@ import dagster as dg
 
 from weightline.base.errors import StageFailed
 from weightline.store.history import CancellationWatch
+from weightline_assets.liveness import will_be_retried
 from weightline_assets.steps import RESOURCE_KEY
 from weightline_jobs.backfill.outcome import conclude
 from weightline_jobs.backfill.partitions import Backfill, Partition
@@ -105,7 +106,7 @@ class DaemonBackfill:
         is_over = state is None or state.status.value not in _ACTIVE
         by_key: dict[str | None, list[dg.DagsterRun]] = defaultdict(list)
         for run in instance.get_runs(dg.RunsFilter.for_backfill(backfill_id), ascending=True):
-            if run.tags.get("dagster/will_retry") != "true":
+            if not will_be_retried(run):
                 by_key[partition_of(run)].append(run)
         for key, partition in list(partitions.items()):
             # Unpartitioned recipes that it starts from are built first, in a run of their own.

@@ -200,6 +200,12 @@ class CancellationWatch:
         return any(self.seen.setdefault(name, token) != token for name, token in tokens.items())
 
 
+def is_cancelled_since(store: Store, recipes: Iterable[str], moment: datetime) -> bool:
+    """For a run whose process is gone, and with it the tokens that it saw."""
+    found = (store.read(_cancellation_path(store, recipe), Cancellation) for recipe in recipes)
+    return any(each.at > moment for each in found if each)
+
+
 def _token(store: Store, recipe: str) -> str | None:
     found = store.read(_cancellation_path(store, recipe), Cancellation)
     return found.token if found else None
