@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ _DEFAULT_ENV = {
     # By default idle threads spin for so long that one busy neighbour makes a step far slower.
     "GOMP_SPINCOUNT": "10000",
 }
+_KILLED_UNDER_TORCHRUN = re.compile(rb"rank +: (\d+) \(local_rank: \d+\)\s+exitcode +: -9 ")
 
 
 class RankProgram(NamedTuple):
@@ -77,6 +79,8 @@ class Ranks:
                 return False
         if code and not self._ranks and is_full(self._node.folder):
             self._report_death(None, code)
+        elif code and len(self._ranks) < self._count:
+            self._report_early_kill()
         return code is None
 
     def ask_to_stop(self) -> None:
@@ -124,6 +128,11 @@ class Ranks:
 
     def _has_left(self, rank: int, mark: str) -> bool:
         return (self._node.spool / f"{rank}.{mark}").exists()
+
+    def _report_early_kill(self) -> None:
+        """Only torchrun knows of a rank that was killed before it could announce itself."""
+        if killed := _KILLED_UNDER_TORCHRUN.findall(self._node.output.read_bytes()):
+            self._report_death(int(killed[-1]), -signal.SIGKILL)
 
     def _report_death(self, rank: int | None, code: int | None) -> None:
         if is_full(self._node.folder):  # Then the rank could not write its own error.
