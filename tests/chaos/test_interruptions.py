@@ -203,15 +203,19 @@ def test_gc(empty_lab):
     needed = contents(empty_lab)
     gone = [trial["weights"].key, *(key for key, _ in old_digests.values())]
     assert not any(key in path for key in gone for path in needed)
+    # `gc` itself writes down the models that it removes, so an early death leaves no record yet.
+    records = {path: data for path, data in needed.items() if "/models/" in path}
+    assert records
 
     for death in ordeal.deaths("gc", in_short_form=8):
-        assert needed.items() <= contents(empty_lab).items()
+        assert needed.items() - records.items() <= contents(empty_lab).items()
         # The old recipe comes back. Just before the next deletion, the same state meets a `gc`.
         if death.moment == "after" and re.search(STEERS_A_BUILD, death.operation.target):
             assert build(*old) == old_digests
         else:
             ordeal.run()
             assert contents(empty_lab).keys() == needed.keys()
+            assert records.items() <= contents(empty_lab).items()
 
 
 @pytest.mark.parametrize("earlier", ["", "a"], ids=["first", "later"])
