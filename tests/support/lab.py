@@ -71,7 +71,8 @@ class Lab:
         return self
 
     def copy_to(self, root):
-        shutil.copytree(self.root, root, ignore=shutil.ignore_patterns("dagster"))
+        # With one port for their links, two tests' UIs would answer for each other.
+        shutil.copytree(self.root, root, ignore=shutil.ignore_patterns("dagster", "link_ports"))
         return Lab(root)
 
     def write(self, path, content):
