@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 
+import psutil
 import pytest
 import typer
 
@@ -100,7 +101,8 @@ def without_their_processes(lab, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    for name in ("_start", "_wait_until_listening", "_check_alive", "_stop"):
+    monkeypatch.setattr(ui, "_start", lambda *_: psutil.Process())
+    for name in ("_wait_until_listening", "_check_alive", "_stop"):
         monkeypatch.setattr(ui, name, lambda *_: None)
     monkeypatch.setattr(ui, "bindable", lambda port: port)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
