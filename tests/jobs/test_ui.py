@@ -103,15 +103,7 @@ def miss_a_gate(ui, page):
 def backfill(ui, page):
     """January is empty, and February has the text that `tiny` was trained on."""
     page.goto(ui.group("monthly"))
-    page.get_by_text("report", exact=True).first.wait_for()
-    page.get_by_role("button", name="Materialize all").click()
-    page.get_by_role("button", name="Show all partitions").click()
-    keys = page.get_by_role("dialog").get_by_role("textbox").first
-    keys.fill(f"[{MONTHS[0]}...{MONTHS[1]}]")
-    keys.blur()
-    page.get_by_role("button", name="Launch backfill").click()
-    until(ui.backfills, pause=0.5)
-    page.goto("about:blank")
+    ui.launch_backfill(page, MONTHS[0], MONTHS[1])
     until(lambda: ui.backfills() != ["REQUESTED"], seconds=300, pause=1)
     assert ui.backfills() == ["COMPLETED_SUCCESS"]
     assert ui.materializations("monthly/weights") == [(MONTHS[0], "skipped"), (MONTHS[1], "reused")]

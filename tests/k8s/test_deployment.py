@@ -268,15 +268,7 @@ def backfill(site, page):
     """January is empty. February has the text of `first`, and a worker answers its prompt."""
     ui = site.ui
     page.goto(f"{ui.dagster}/locations/weightline/asset-groups/monthly")
-    page.get_by_text("report", exact=True).first.wait_for()
-    page.get_by_role("button", name="Materialize all").click()
-    page.get_by_role("button", name="Show all partitions").click()
-    keys = page.get_by_role("dialog").get_by_role("textbox").first
-    keys.fill(f"[{MONTHS[0]}...{MONTHS[1]}]")
-    keys.blur()
-    page.get_by_role("button", name="Launch backfill").click()
-    until(ui.backfills, pause=0.5)
-    page.goto("about:blank")
+    ui.launch_backfill(page, MONTHS[0], MONTHS[1])
     site.wait(lambda: ui.backfills() != ["REQUESTED"])
 
     assert ui.backfills() == ["COMPLETED_SUCCESS"]

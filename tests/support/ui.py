@@ -69,6 +69,18 @@ class Ui:
             pause=1,
         )
 
+    def launch_backfill(self, page, first, last):
+        """From a page that shows a recipe's group."""
+        page.get_by_text("report", exact=True).first.wait_for()
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_role("button", name="Show all partitions").click()
+        keys = page.get_by_role("dialog").get_by_role("textbox").first
+        keys.fill(f"[{first}...{last}]")
+        keys.blur()
+        page.get_by_role("button", name="Launch backfill").click()
+        until(self.backfills, pause=0.5)
+        page.goto("about:blank")
+
     def backfills(self):
         """Their statuses."""
         query = "{ partitionBackfillsOrError { ... on PartitionBackfills { results { status } } } }"
