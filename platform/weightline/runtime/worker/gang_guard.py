@@ -4,7 +4,6 @@ vLLM's own API key leaves out the routes that replace its weights. This file is 
 the server's Python finds it, which may have no weightline, so it needs only the standard library.
 """
 
-import base64
 import contextlib
 import hashlib
 import hmac
@@ -12,15 +11,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-USER = "gang"
 DIGEST_VARIABLE = "WEIGHTLINE_GANG_DIGEST"
 MARK_VARIABLE = "WEIGHTLINE_GANG_MARK"
 """A file that is made whenever the gang calls."""
-
-
-def authorization(key: str) -> str:
-    """The header that a client sends for http://USER:KEY@HOST."""
-    return "Basic " + base64.b64encode(f"{USER}:{key}".encode()).decode()
 
 
 def digest_of(header: bytes) -> str:

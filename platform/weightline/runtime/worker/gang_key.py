@@ -7,22 +7,22 @@ import threading
 import time
 from urllib.parse import urlsplit
 
-from weightline.base.secrets import declare_secrets
-from weightline.runtime.worker.gang_guard import USER, authorization, digest_of
+from weightline.base.secrets import basic_header, declare_secrets
+from weightline.runtime.worker.gang_guard import digest_of
 
 
 class GangKey:
     def __init__(self) -> None:
-        self._key = secrets.token_hex(32)
-        declare_secrets([self._key])
-        self.digest = digest_of(authorization(self._key).encode())
+        declare_secrets([key := secrets.token_hex(32)])
+        self._login = f"gang:{key}"
+        self.digest = digest_of(basic_header(self._login).encode())
 
     def added_to(self, url: str) -> str:
-        return url.replace("://", f"://{USER}:{self._key}@", 1)
+        return url.replace("://", f"://{self._login}@", 1)
 
     def keep_calling(self, url: str, path: str, pause: float) -> None:
         """For as long as this process lives, which is how the server's node knows that it does."""
-        headers = {"Authorization": authorization(self._key)}
+        headers = {"Authorization": basic_header(self._login)}
 
         def call() -> None:
             while True:
