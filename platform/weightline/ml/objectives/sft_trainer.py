@@ -6,24 +6,19 @@ from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
-from torch.distributed.fsdp import FSDPModule
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from weightline.base.errors import InputError
 from weightline.ml.data.chat.row_format import StoredRow
-from weightline.ml.models.loading import is_stock
 from weightline.ml.train.library_internals import attention_of
 from weightline.ml.train.setup import Setup
-from weightline.ml.train.speed_ups.architectures import FLATTENED
 from weightline.ml.train.speed_ups.compiling import asks_for_compiling
 from weightline.ml.train.speed_ups.dealing import DealtRows, evenly, like_with_like
 from weightline.ml.train.speed_ups.flat_attention import examples_apart
+from weightline.ml.train.speed_ups.isolation import can_flatten, examples_see_each_other
 
 _IGNORED = -100
-# As shares of what other tokens do to an example's own scores. Experts take their tokens in
-# groups, so there one example does change the rounding of another.
-_LEAK_TOLERANCE, _LEAK_TOLERANCE_WITH_EXPERTS = 1e-5, 0.02
 
 
 def make_trainer(setup: Setup) -> Any:
@@ -39,7 +34,9 @@ def make_trainer(setup: Setup) -> Any:
     )
     trainer.is_compiled = asks_for_compiling(setup.params.arguments)
     packed = bool(setup.params.packing)
-    flat = _can_flatten(parts["model"], trainer, packed)
+    # Compiled, SDPA would pad every packed example to the longest.
+    would_pad = packed and trainer.is_compiled and attention_of(parts["model"]) == "sdpa"
+    flat = can_flatten(parts["model"], arguments) and not would_pad
     trainer.data_collator = _Collator(trainer.data_collator, packed, flat)
     if not _depends_on_micro_batches(trainer):
         trainer.train_dataset = DealtRows(
@@ -52,19 +49,6 @@ def make_trainer(setup: Setup) -> Any:
     if packed or flat:
         trainer.add_callback(_IsolationCheck(trainer, setup))
     return trainer
-
-
-def _can_flatten(model: Any, trainer: Any, packed: bool) -> bool:
-    """Whether a micro-batch can be one row, at no cost to attention and with the same gradients."""
-    arguments, attention = trainer.args, attention_of(model)
-    is_known = is_stock(model) and model.config.model_type in FLATTENED
-    is_causal = not getattr(model.config.get_text_config(), "use_bidirectional_attention", False)
-    # NEFTune's noise shrinks with the length of a row.
-    if not (is_known and is_causal) or arguments.neftune_noise_alpha or arguments.torch_compile:
-        return False
-    if attention == "sdpa":  # Compiled, it would pad every packed example to the longest.
-        return not (packed and trainer.is_compiled)
-    return attention.startswith("flash_attention")
 
 
 def _depends_on_micro_batches(trainer: Any) -> bool:
@@ -115,21 +99,19 @@ class _Collator:
 
 
 class _IsolationCheck(TrainerCallback):
-    """A model that ignores where a row's examples begin trains without a word, so try it."""
+    """Falls back to padding, if the examples in a row see each other."""
 
     def __init__(self, trainer: Any, setup: Setup) -> None:
         self._trainer, self._work = trainer, setup.work
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         model, collator = self._trainer.model, self._trainer.data_collator
-        config = model.config.get_text_config()
-        layers = set(getattr(config, "layer_types", None) or [])
-        # Recurrent and convolutional layers carry their state across a row.
-        if not (layers - {"full_attention", "sliding_attention"} or self._leaks()):
+        if not examples_see_each_other(model, self._scores):
             return
         if collator.packed:
+            model_type = model.config.get_text_config().model_type
             raise InputError(
-                f"train.packing can't be used with this {config.model_type} model, in which packed "
+                f"train.packing can't be used with this {model_type} model, in which packed "
                 "examples see each other. Remove it."
             )
         collator.flat = False
@@ -138,22 +120,10 @@ class _IsolationCheck(TrainerCallback):
         if self._work.rank_info.rank == 0:
             self._work.report.note("Padding the rows: end to end, they would see each other.")
 
-    def _leaks(self) -> bool:
-        """Whether the scores of a row's second example depend on its first."""
-        model = self._trainer.model.eval()
-        change = (self._scores([1, 2, 3, 4]) - self._scores([5, 6, 7, 8])).abs()
-        model.train()
-        if isinstance(model, FSDPModule):
-            model.reshard()
-        experts = any("experts" in name for name, _ in model.named_parameters())
-        tolerance = _LEAK_TOLERANCE_WITH_EXPERTS if experts else _LEAK_TOLERANCE
-        return bool(change[4:7].max() > tolerance * change[:3].mean())
-
-    @torch.no_grad()
-    def _scores(self, first_example: list[int]) -> torch.Tensor:
-        trainer, ids = self._trainer, [*first_example, 9, 10, 11, 12]
+    def _scores(self, ids: list[int]) -> torch.Tensor:
+        trainer = self._trainer
         row = {"input_ids": ids, "trained": [True] * 8, "seq_lengths": [4, 4]}
         batch = dataclasses.replace(trainer.data_collator, packed=True)([row])
         with trainer.unpacked(send_to_device(batch, trainer.args.device)) as inputs:
             # By the same path as training, which ZeRO-3 expects to repeat.
-            return trainer.model(**inputs, fused_lm_head=True).log_probs[0].float()
+            return trainer.model(**inputs, fused_lm_head=True).log_probs[0]

@@ -51,7 +51,7 @@ def test_a_training_pads_less_and_learns_the_same(
 ):
     changes = merged(changes, {"train": {"eval_steps": 2}})
     ours, padding = trained(tmp_path / "ours", trainers, changes)
-    monkeypatch.setattr(sft_trainer, "FLATTENED", ())
+    monkeypatch.setattr(sft_trainer, "can_flatten", lambda *_: False)
     monkeypatch.setattr(sft_trainer, "DealtRows", lambda rows, *_: rows)
 
     plain, plain_padding = trained(tmp_path / "plain", trainers, changes)
