@@ -14,6 +14,8 @@ from weightline.ml.train.speed_ups.architectures import FLATTENED
 # groups, so there one example does change the rounding of another.
 _LEAK_TOLERANCE, _LEAK_TOLERANCE_WITH_EXPERTS = 1e-5, 0.02
 
+PADDING_INSTEAD = "Padding the rows: end to end, they would see each other."
+
 Scorer = Callable[[list[int]], torch.Tensor]
 """Given a row of two examples of four tokens, the log-probability of each token but the first."""
 

@@ -1,10 +1,9 @@
-import itertools
-
 import pytest
 import torch
 from torch.nn import functional
 
 from support.architectures import assert_alike, gradients, some_tokens, tiny
+from weightline.ml.train.speed_ups import flat_attention
 from weightline.ml.train.speed_ups.architectures import FLATTENED
 from weightline.ml.train.speed_ups.flat_attention import examples_apart
 
@@ -35,7 +34,15 @@ def test_examples_in_one_row_score_and_learn_as_they_do_alone(model_type, in_one
     assert_alike(outcome(model, logits), expected)
 
 
-def test_attention_gets_no_mask_and_little_padding_also_when_it_is_recomputed(monkeypatch):
+@pytest.mark.parametrize(
+    ("cheap_calls", "shapes"),
+    [((), [(2, 9), (2, 4), (1, 2), (1, 1)]), (("cpu",), [(1, length) for length in LENGTHS])],
+    ids=["as on a GPU", "on a CPU"],
+)
+def test_attention_gets_no_mask_and_little_padding_also_when_it_is_recomputed(
+    monkeypatch, cheap_calls, shapes
+):
+    monkeypatch.setattr(flat_attention, "_CHEAP_CALLS", cheap_calls)
     model, calls, attend = tiny("llama").train(), [], functional.scaled_dot_product_attention
     model.activation_checkpointing_enable()
 
@@ -48,5 +55,4 @@ def test_attention_gets_no_mask_and_little_padding_also_when_it_is_recomputed(mo
         logits = model(input_ids=ROW, position_ids=POSITIONS, use_cache=False).logits
     logits.sum().backward()
 
-    in_a_layer = [(2, 9, None), (2, 4, None), (1, 2, None), (1, 1, None)]
-    assert calls == list(itertools.chain(*[in_a_layer] * 4))
+    assert calls == [(*shape, None) for shape in shapes] * 4
