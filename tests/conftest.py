@@ -22,6 +22,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
     WEIGHTLINE_PLAN_OFFLINE="1",
+    WEIGHTLINE_PROGRESS_EVERY="1h",  # Or what a command prints would depend on the machine's load.
 )
 for name in ("DAGSTER_HOME", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)

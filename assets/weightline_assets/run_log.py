@@ -11,7 +11,7 @@ import dagster as dg
 from weightline.base.processes import uninterrupted
 from weightline.engine.notify import Notifier
 from weightline.engine.project import Project
-from weightline.job.events import Event
+from weightline.job.events import Event, work_in
 from weightline.job.observer import Observer
 from weightline.job.stage import StageRef
 from weightline.job.task import Outcome, Task
@@ -36,6 +36,8 @@ class RunLog(Observer):
         self._logged_at = float("-inf")
         self._observed_at = float("-inf")
         self._latest, self._latest_step = "", 0
+        self._counted_unit = ""
+        """Of the work that has events of its own, so that heartbeats need not speak for it."""
         self._has_failed = False
         self._figures: dict[str, float] = {}
         # A trial is no asset, and must leave no trace on one.
@@ -90,7 +92,12 @@ class RunLog(Observer):
             self._latest, self._figures = "", {}
         elif event.kind == "checkpoint":
             self._context.log.info(f"Stored the checkpoint of step {data['step']}.")
+        elif (work := work_in(event)) and work.total and work.unit != self._counted_unit:
+            if self._is_due(max(self._logged_at, self._began), _SECONDS_BETWEEN_PROGRESS):
+                self._logged_at = time.monotonic()
+                self._context.log.info(str(work))
         elif event.kind == "progress":
+            self._counted_unit = data["unit"]
             overdue = self._is_due(self._logged_at, _SECONDS_BETWEEN_PROGRESS)
             if overdue or data["done"] == data["total"]:
                 self._logged_at = time.monotonic()

@@ -109,13 +109,14 @@ class Project:
         from weightline.store.history import CancellationWatch
         from weightline_jobs.cli.run import cancellation_scopes_of, check_runs, runs_of
         from weightline_jobs.cli.sweeping import run_sweep
+        from weightline_jobs.status_line import status_line
 
         project, overrides = self._read(), _overrides(settings, data_fraction, partition, cluster)
-        runs = runs_of(project, recipe, overrides, until, fresh, keep_sources)
-        scopes = cancellation_scopes_of(recipe, runs)
-        check_runs(runs, CancellationWatch.from_now(project.store, scopes))
-        is_sweep = runs[0].name != recipe
-        with warnings.catch_warnings():
+        with status_line.running(), warnings.catch_warnings():
+            runs = runs_of(project, recipe, overrides, until, fresh, keep_sources)
+            scopes = cancellation_scopes_of(recipe, runs)
+            check_runs(runs, CancellationWatch.from_now(project.store, scopes))
+            is_sweep = runs[0].name != recipe
             # Dagster can't tidy its own, unused event loop while a notebook's is running.
             warnings.filterwarnings("ignore", ".*shutdown_asyncgens", RuntimeWarning)
             ending = run_sweep(recipe, runs, as_json=False) if is_sweep else runs[0].execute()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from weightline_jobs.backfill.outcome import conclude
 from weightline_jobs.backfill.partitions import Backfill, Partition
 from weightline_jobs.recipe_runs import BACKFILL_TAG, PARTITION_TAG, RECIPE_TAG, last_run
 from weightline_jobs.runner import open_instance
+from weightline_jobs.status_line import environment_of_side_runs
 
 
 @contextlib.contextmanager
@@ -79,6 +81,7 @@ class LocalBackfill:
         argument = json.dumps([self.id, *what, backfill.cluster])
         return subprocess.Popen(
             [sys.executable, "-Pm", "weightline_jobs.cli.partition_main", argument],
+            env=os.environ | environment_of_side_runs(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,

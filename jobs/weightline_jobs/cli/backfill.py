@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from weightline.base.progress import Work, showing
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import count_of, paint, print_json, print_table, printable, say
 from weightline_jobs.cli.running import stage_json
@@ -62,14 +63,18 @@ def _build(work: "Backfill") -> None:
     from weightline_jobs.backfill.local import LocalBackfill
     from weightline_jobs.ui_api import running_ui
 
+    built = Work("building", len(work.to_build), "partitions")
+
     def ended(partition: "Partition") -> None:
+        built.advance()
         say(f"{partition}  {paint(partition.status)}  {printable(partition.reason)}")
 
     say(f"{len(work.to_build):,} of {count_of(len(work.partitions), 'partition')} to build.")
-    if ui := running_ui(work.project):
-        DaemonBackfill(work, ui, ended, say).run()
-    else:
-        LocalBackfill(work, ended).run()
+    with showing(built):
+        if ui := running_ui(work.project):
+            DaemonBackfill(work, ui, ended, say).run()
+        else:
+            LocalBackfill(work, ended).run()
 
 
 def _sum_up(partitions: list["Partition"], as_json: bool) -> None:

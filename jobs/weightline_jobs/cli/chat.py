@@ -10,6 +10,7 @@ from weightline.ml.models.heads import require_text_model
 from weightline_jobs.cli import options
 from weightline_jobs.cli.lookup import export_folder, find, trusts_its_code
 from weightline_jobs.cli.output import print_json, printable, say
+from weightline_jobs.status_line import status_line
 
 
 def chat(
@@ -64,9 +65,11 @@ def _typed_lines() -> Iterator[str]:
     if interactive := sys.stdin.isatty():
         say("Type a line. Ctrl-D leaves.")
     while True:
-        if interactive:
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        with status_line.resting():
+            if interactive:
+                print("> ", end="", file=sys.stderr, flush=True)
+            line = sys.stdin.readline()
+        if not line:
             return
         if line.strip():
             yield line.rstrip("\r\n")

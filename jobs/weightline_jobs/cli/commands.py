@@ -36,6 +36,7 @@ from weightline_jobs.cli import (
 from weightline_jobs.cli.options import ProjectFolder, invocation
 from weightline_jobs.cli.output import print_error, print_json
 from weightline_jobs.cli.streams import OutputLost
+from weightline_jobs.status_line import status_line
 
 app = typer.Typer(
     help="Train language models from short recipes.",
@@ -85,12 +86,14 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     project: ProjectFolder = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     invocation.project = project
+    status_line.name_command(context.invoked_subcommand or "weightline")
 
 
 _TYPER_INTERRUPTED = 130

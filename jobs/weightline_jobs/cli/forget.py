@@ -24,6 +24,7 @@ from weightline.tracking.connection import without_credentials
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import count_of, print_json, print_table, printable, say
 from weightline_jobs.cli.upkeep import DryRun
+from weightline_jobs.status_line import status_line
 
 _KEY = re.compile(f"[0-9a-f]{{{SHORTEST_PREFIX},}}")
 
@@ -77,7 +78,8 @@ def forget(
             )
         forgetting.refuse_beside_runs(project, plan)
         if not yes:
-            _confirm(can_ask=not as_json and sys.stdin.isatty())
+            with status_line.resting():
+                _confirm(can_ask=not as_json and sys.stdin.isatty())
         try:
             report = _report(project, forgetting.forget(project, plan, unowned, aliases), aliases)
         except BaseException:

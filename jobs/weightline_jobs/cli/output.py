@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from weightline.base.errors import WeightlineError
 from weightline.base.units import format_bytes, format_count
 from weightline.job.observer import Observer
 from weightline.store.manifest import Manifest, Metrics
+from weightline_jobs.status_line import status_line
 
 _COLOURS = {
     "built": "green",
@@ -31,13 +33,14 @@ def print_json(value: dict[str, Any]) -> None:
 
 
 def print_error(error: WeightlineError, as_json: bool = False) -> None:
-    typer.echo(f"{typer.style('error:', fg='red', bold=True)} {error}", err=True)
+    say(f"{typer.style('error:', fg='red', bold=True)} {error}")
     if as_json:
         print_json({"error": str(error), "exit_code": error.exit_code})
 
 
 def say(text: str = "") -> None:
-    typer.echo(text, file=sys.stderr)
+    with status_line.making_room("\n"):  # The Python API leaves the streams as they are.
+        typer.echo(text, file=sys.stderr, color=False if os.environ.get("NO_COLOR") else None)
 
 
 class Messages(Observer):

@@ -16,6 +16,7 @@ from weightline.engine.project import Project
 from weightline.store.disk import disk_fault
 from weightline_jobs.backfill.partitions import Backfill, Partition
 from weightline_jobs.cli.streams import guard_streams
+from weightline_jobs.status_line import ERASE_LINE, is_terminal
 
 # A pipe holds this much, and the backfill reads it only once this process has ended.
 _LONGEST_FAULT = 4000
@@ -30,7 +31,8 @@ class _Labelled(io.StringIO):
 
     def write(self, text: str) -> int:
         *lines, self._unfinished = (self._unfinished + text).split("\n")
-        self._stream.write("".join(f"{self._label}  {line}\n" for line in lines))
+        erase = ERASE_LINE * is_terminal(self._stream)  # The backfill's status line may be there.
+        self._stream.write("".join(f"{erase}{self._label}  {line}\n" for line in lines))
         self._stream.flush()
         return len(text)
 

@@ -19,6 +19,7 @@ from weightline.runtime.clusters.local import visible_gpus
 from weightline_jobs.cli import options
 from weightline_jobs.cli.lookup import Found, export_folder, find, trusts_its_code
 from weightline_jobs.cli.output import print_json, say
+from weightline_jobs.status_line import status_line
 
 
 class ServerName(enum.StrEnum):
@@ -55,6 +56,7 @@ def serve(
         url = f"http://{HOST}:{port}/v1"
 
         def announce() -> None:
+            status_line.rest()
             say(f"Serving {name} ({found.manifest.key[:12]}) at {url}. Ctrl-C stops it.")
             if as_json:
                 print_json({"url": url, "model": name, "key": found.manifest.key, "server": server})
@@ -69,6 +71,7 @@ def serve(
                 from weightline.ml.serving import vllm_server
 
                 listener.close()
+                status_line.rest()  # vLLM prints its own progress, from another process.
                 vllm_server.serve(files, name, port, announce, trust_remote_code=trusted)
             else:
                 from weightline.ml.serving import transformers_server

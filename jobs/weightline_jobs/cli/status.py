@@ -3,6 +3,7 @@
 from typing import Any
 
 from weightline.base.errors import EmptyPartition, InputError, StoreUnavailable
+from weightline.base.progress import Progress
 from weightline.engine.graph import build_order, provider
 from weightline.engine.lineage import current_artifact
 from weightline.engine.parallel import Activity, activities, state_of
@@ -11,13 +12,14 @@ from weightline.engine.placement import Clusters
 from weightline.engine.plan import Decision, make_plan
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
+from weightline.job.events import work_in
 from weightline.job.stage import Role
 from weightline.recipe.overrides import Overrides
 from weightline.stages import STAGE_NAMES
 from weightline.stages.external.stage_selection import exports
 from weightline.store.manifest import now
 from weightline_jobs.cli import options
-from weightline_jobs.cli.output import print_json, print_table, summary_of
+from weightline_jobs.cli.output import print_json, print_table, printable, summary_of
 
 _LIVE = ("running", "queued")
 
@@ -120,7 +122,9 @@ def _state(
 def _progress(activity: Activity) -> str:
     task = activity.attempt.task
     parts = [f"attempt {task.attempt} on {task.made.cluster}"]
-    if latest := activity.attempt.latest("progress"):
-        done, total, unit = (latest.data[name] for name in ("done", "total", "unit"))
-        parts.append(f"{done:,} of {total:,} {unit}" if total else f"{done:,} {unit}")
-    return ", ".join(parts)
+    heartbeat = activity.attempt.latest("heartbeat", rank=0)
+    if work := heartbeat and work_in(heartbeat):
+        parts.append(str(work))
+    elif latest := activity.attempt.latest("progress"):
+        parts.append(str(Progress.read(latest.data)))
+    return printable(", ".join(filter(None, parts)))

@@ -1,4 +1,4 @@
-"""Standard output and error that may be closed, or on a full disk."""
+"""Standard output and error that may be closed, or on a full disk, and share a status line."""
 
 import contextlib
 import io
@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from weightline.base.errors import WeightlineError
+from weightline_jobs.status_line import is_pipe, status_line
 
 
 class OutputLost(WeightlineError):
@@ -40,11 +41,19 @@ class _Results(io.FileIO):
             ) from None
 
 
+class _Output(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        with status_line.making_room(text, feeds_a_program=is_pipe(self.fileno())):
+            return super().write(text)
+
+
 class _Messages(io.TextIOWrapper):
     def write(self, text: str) -> int:
         # On a full disk, Dagster prints a page of SQL for each event. The run reports it once.
-        is_noise = text.startswith("Exception while writing logger call to event log")
-        return len(text) if is_noise else super().write(text)
+        if text.startswith("Exception while writing logger call to event log"):
+            return len(text)
+        with status_line.making_room(text):
+            return super().write(text)
 
 
 def guard_streams() -> None:
@@ -55,7 +64,7 @@ def guard_streams() -> None:
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     results = io.BufferedWriter(_Results(1, "w", closefd=False))
     progress = io.BufferedWriter(_Progress(2, "w", closefd=False))
-    sys.stdout = io.TextIOWrapper(results, *_coding(sys.stdout), line_buffering=True)
+    sys.stdout = _Output(results, *_coding(sys.stdout), line_buffering=True)
     sys.stderr = _Messages(progress, *_coding(sys.stderr), line_buffering=True)
 
 

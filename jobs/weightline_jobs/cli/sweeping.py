@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from weightline.base.errors import Cancelled, StageFailed, WeightlineError
+from weightline.base.progress import working
 from weightline.engine.parallel import MOST_RUNS_AT_ONCE
 from weightline.stages import providers
 from weightline_jobs.cli import options
 from weightline_jobs.cli.detach import COMMAND, environment_with
 from weightline_jobs.cli.output import print_error, say, summary_of_metrics
 from weightline_jobs.cli.running import Ending, Run
+from weightline_jobs.status_line import environment_of_side_runs
 
 
 def run_sweep(name: str, runs: Sequence[Run], as_json: bool) -> Ending:
@@ -64,8 +66,8 @@ def _end_all(
     if at_once == 1:
         return [end(run) for run in runs]
     # Ctrl-C reaches the points' processes too. `map` then starts no more, and we wait for them.
-    with ThreadPoolExecutor(at_once) as pool:
-        return list(pool.map(end, runs))
+    with working("training", len(runs), "points") as work, ThreadPoolExecutor(at_once) as pool:
+        return list(pool.map(work.counting(end), runs))
 
 
 def _in_a_process(run: Run) -> Ending:
@@ -81,7 +83,7 @@ def _in_a_process(run: Run) -> Ending:
         ThreadPoolExecutor(1) as reader,
         subprocess.Popen(
             [*COMMAND, *words],
-            env=environment_with(run.materializer.cancellations),
+            env=environment_with(run.materializer.cancellations) | environment_of_side_runs(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -15,12 +15,14 @@ import typer
 from weightline.base.errors import InputError, StageFailed
 from weightline.base.links import REPORTS_URL, add_link_port, bindable, link_ports, links_url
 from weightline.base.processes import ProcessIdentity
+from weightline.base.progress import working
 from weightline.base.units import format_duration
 from weightline.engine.project import Project
 from weightline.store.disk import require_writable
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import print_json, say
 from weightline_jobs.instance import SECONDS_TO_LOAD, dagster_home, plain_path_to
+from weightline_jobs.status_line import status_line
 
 if TYPE_CHECKING:
     from weightline_jobs.ui_api import Served
@@ -100,9 +102,11 @@ def _serve(
         stack.enter_context(serving_reports(project.root, for_links, urls.get("MLflow")))
         for name, number in ports.items():
             servers[name] = _start(project, name, number, env)
-        _wait_until_listening(project, servers, ports)
+        with working(f"starting {' and '.join(ports)}"):
+            _wait_until_listening(project, servers, ports)
         served.dagster = ProcessIdentity.of(psutil.Process(servers["Dagster"].pid))
         stack.enter_context(advertising(project, served))
+        status_line.rest()
         say("\n".join(f"{name:8} {url}" for name, url in urls.items()))
         say("Ctrl-C stops them. Jobs that are running go on.")
         if as_json:
@@ -114,6 +118,7 @@ def _serve(
             time.sleep(1)
     except KeyboardInterrupt:
         say("Stopping.")
+        status_line.wake()
     finally:
         stack.close()
 

@@ -22,7 +22,6 @@ _STILL_STOPPING = (
 _LEFT = (
     "\nerror: interrupted, and left without waiting. `weightline status` shows what still runs.\n"
 )
-_SHOW_CURSOR = "\x1b[?25h"
 
 
 class CtrlC:
@@ -84,7 +83,7 @@ class CtrlC:
             self._noticed_at = now
             self._say(_STILL_STOPPING)
         elif now - self._noticed_at > _SECONDS_TO_READ:
-            self._say(_LEFT + _SHOW_CURSOR * os.isatty(2))
+            self._say(_LEFT)
             os._exit(1)
 
     def _on_swallowed(self, lost: "sys.UnraisableHookArgs") -> None:

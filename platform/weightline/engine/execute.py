@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from weightline import __version__
+from weightline.base.progress import working
 from weightline.job.build_context import Artifact, BuildContext, Output, RankInfo
 from weightline.job.events import Reporter
 from weightline.job.node import Recovery
@@ -48,7 +49,8 @@ def execute(
         inputs, task.options, out, scratch, SharedFiles(store), report, rank_info, recovery, project
     )
     back_end = stage.back_end_of(task)
-    metrics = back_end.build(back_end.read_params(task.params), work)
+    with working(""):  # For the counts of a stage that does not name its work.
+        metrics = back_end.build(back_end.read_params(task.params), work)
     if stage.provides != stage.name:
         out.details[PROVIDES] = stage.provides
     prefix = f"{artifact_prefix(task.stage, task.key)}/{task.token}"

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from weightline import __version__
 from weightline.base.errors import StoreUnavailable, WeightlineError
+from weightline.base.progress import Progress, count_towards_open_work, current_progress
 from weightline.base.transferred import transferred_bytes
 from weightline.store.manifest import Record
 
@@ -22,7 +23,7 @@ TASK_UNREADABLE = "the worker can't take up its task: "
 Kind = Literal[
     "started",  # A node's agent is up: host, versions.
     "serving",  # The task's server has got further: name, state (fetching, starting or ready).
-    "heartbeat",  # A rank is alive: how far it has got.
+    "heartbeat",  # A rank is alive: how far it has got. The first also says what `work` it is at.
     "progress",  # done, total, unit.
     "training",  # The first step is about to run: resumed_from_step and the layout.
     "metrics",  # step, values.
@@ -37,6 +38,7 @@ Kind = Literal[
 ]
 
 
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 _NUMBER = (int, float)
 # What readers rely on.
 _NEEDED: dict[Kind, dict[str, Any]] = {
@@ -96,14 +98,23 @@ def _numbers(values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
                 yield name, float(value)
 
 
+def work_in(event: Event) -> Progress | None:
+    """It rides on heartbeats, of which only a chunk's newest is stored."""
+    return Progress.read(event.data.get("work")) if event.kind == "heartbeat" else None
+
+
 class Reporter:
     """A stage's voice. Calls are cheap, and never wait for the store."""
 
-    _PROGRESS_INTERVAL = 0.25
-
-    def __init__(self, write: Callable[[Event], None], node: int = 0, rank: int | None = 0) -> None:
-        self._write, self._node, self._rank = write, node, rank
-        self._last_progress = float("-inf")
+    def __init__(
+        self,
+        write: Callable[[Event], None],
+        node: int = 0,
+        rank: int | None = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._write, self._node, self._rank, self._clock = write, node, rank, clock
+        self._began, self._last_progress = clock(), float("-inf")
         self._advances = 0
         self._silent_work: set[object] = set()
         self.waiting = False
@@ -119,13 +130,17 @@ class Reporter:
     def progress(self, done: int, total: int | None, unit: str) -> None:
         """Call it often: a stage that makes no progress for `stall_timeout` is restarted."""
         self.advance()
-        if done == total or time.monotonic() - self._last_progress > self._PROGRESS_INTERVAL:
-            self._last_progress = time.monotonic()
+        count_towards_open_work(done, total, unit)
+        now = self._clock()
+        # Ever more rarely, as the agent sends them: each is stored for good.
+        pause = min(_SHORTEST_PAUSE + (now - self._began) / 600, _LONGEST_PAUSE)
+        if done == total or now - self._last_progress > pause:
+            self._last_progress = now
             if not self._rank:
                 self.emit("progress", done=done, total=total, unit=unit)
 
     def advance(self) -> None:
-        """Progress that has no place on the bar."""
+        """Progress that is not shown."""
         self._advances += 1
 
     @contextlib.contextmanager
@@ -145,6 +160,8 @@ class Reporter:
         counts = {"advances": self._advances, "transferred": transferred_bytes()}
         state = {"busy": bool(self._silent_work), "waiting": self.waiting}
         data |= {"awaited": self.awaited} if self.awaited else {}
+        if self._rank == 0 and (progress := current_progress()):
+            data["work"] = progress._asdict()
         self.emit("heartbeat", **counts, **state, **self.seconds, **data)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:

@@ -342,11 +342,12 @@ class Attempt:
         for _, data in self.chunks("events", cursor):
             yield from read_events(data.splitlines())
 
-    def latest(self, kind: Kind) -> Event | None:
+    def latest(self, kind: Kind, rank: int | None = None) -> Event | None:
         """The first node's newest event of a kind, if it is among its last few chunks."""
         recent = self.chunks_of("events", 0, max(0, self.chunk_count("events", 0) - 5))
         events = [event for data in recent for event in read_events(data.splitlines())]
-        return next((event for event in reversed(events) if event.kind == kind), None)
+        wanted = (e for e in reversed(events) if e.kind == kind and rank in (None, e.rank))
+        return next(wanted, None)
 
 
 def task_prefix(key: str) -> str:
