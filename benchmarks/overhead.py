@@ -31,7 +31,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
         return timed(root, "run", "built")
 
     pairs = bench.pairs(lambda: first_run(1, 20_000), import_the_trainer)
-    yield Figure("a run in which every stage is tiny", IMPORTING_THE_TRAINER, pairs, at_most=6)
+    yield Figure("a run in which every stage is tiny", IMPORTING_THE_TRAINER, pairs, at_most=2.5)
     yield from nothing_to_build(bench, projects[-1], "")
 
     first_run(files := 100 if bench.quick else 10_000, 20)
@@ -41,7 +41,7 @@ def measure(bench: Bench) -> Iterator[Figure]:
 def nothing_to_build(bench: Bench, root: Path, remark: str) -> Iterator[Figure]:
     # The hashes of files that were only seconds old at the first run are not yet remembered.
     timed(root, "run", "reused")
-    for command, target in (("plan", 1), ("run", 4)):
+    for command, target in (("plan", 1), ("run", 1.5)):
         ours = functools.partial(timed, root, command, "reused")
         pairs = bench.pairs(ours, lambda: seconds(lambda: python("-c", "import dagster")), 5)
         what = f"`{command}` with nothing to build{remark}"

@@ -16,10 +16,11 @@ from weightline.engine.settings import Settings
 from weightline.job.stage import StageRef
 from weightline.recipe.recipe import SETTINGS_FILE, Recipe
 from weightline.stages import stage_named
+from weightline_assets import SOURCES
 from weightline_assets.checks import check_specs
 from weightline_assets.metadata import fenced
 from weightline_assets.partitions import partitions_def
-from weightline_assets.steps import RESOURCE_KEY, SOURCES, failure, stage_step
+from weightline_assets.steps import RESOURCE_KEY, failure, stage_step
 
 _PREVIOUS = dg.TimeWindowPartitionMapping(start_offset=-1, end_offset=-1)
 

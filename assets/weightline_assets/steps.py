@@ -16,6 +16,7 @@ from weightline.job.stage import StageRef
 from weightline.recipe.overrides import Overrides
 from weightline.stages import stage_named
 from weightline.store.disk import disk_fault
+from weightline_assets import SOURCES
 from weightline_assets.announcing import announce
 from weightline_assets.checks import (
     NOT_RELEASED,
@@ -31,8 +32,6 @@ from weightline_assets.partition_order import wait_for_earlier_partition
 from weightline_assets.run_log import RunLog
 
 RESOURCE_KEY = "weightline"
-SOURCES = "sources"
-"""The last part of the key of a recipe's source files, which Dagster only observes."""
 
 
 @dataclass

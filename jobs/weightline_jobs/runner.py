@@ -12,7 +12,6 @@ from weightline.base.errors import Cancelled, StageFailed, WeightlineError
 from weightline.base.processes import uninterrupted
 from weightline.engine.project import Project
 from weightline.job.stage import StageRef
-from weightline.recipe.overrides import Overrides
 from weightline.store.disk import disk_fault, require_writable, unwritable
 from weightline_assets.assets import AssetGraph
 from weightline_assets.steps import RESOURCE_KEY, Engine
@@ -33,8 +32,11 @@ _ROOM_FOR_DATABASES = 4_000_000
 
 def run_in_dagster(
     engine: Engine, order: Sequence[StageRef], tags: Mapping[str, str] | None = None
-) -> None:
-    """Run for the resolver's partition. Raises what stopped it, or that it was empty."""
+) -> str:
+    """Run for the resolver's partition, and return the run's id.
+
+    Raises what stopped it, or that the partition was empty.
+    """
     resolver, last = engine.materializer.resolver, order[-1]
     project, partition = resolver.project, resolver.recipe(last.recipe).partition
     with open_instance(project) as instance:
@@ -57,8 +59,7 @@ def run_in_dagster(
             result = trial_job.execute_in_process(run_config=run_config, **common)
         else:
             # As the UI has them, or it would take this run's assets for unsynced.
-            written = Overrides(cluster=resolver.overrides.cluster)
-            assets = AssetGraph(project, lambda name: project.recipe(name, written)).assets(order)
+            assets = AssetGraph(project, resolver.written).assets(order)
             is_partitioned = any(each.partitions_def for each in assets)
             key = partition if is_partitioned else None
             result = dg.materialize(assets, run_config=_QUIET, partition_key=key, **common)
@@ -80,6 +81,7 @@ def run_in_dagster(
         )
     for empty in engine.skipped.values():
         raise empty
+    return result.run_id
 
 
 def _warn(text: str) -> None:

@@ -21,7 +21,7 @@ from weightline.job.stage import StageRef
 from weightline.ml.data.sources.remote import is_web
 from weightline.recipe.overrides import Overrides
 from weightline.recipe.recipe import Recipe
-from weightline_assets.steps import SOURCES
+from weightline_assets import SOURCES
 
 SOURCES_SENSOR = "weightline_sources_sensor"
 SECONDS_PER_TICK = 5.0

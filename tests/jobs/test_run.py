@@ -126,13 +126,14 @@ def test_moving_touching_changing_compute_and_losing_all_but_the_store_rebuild_n
 
 @pytest.mark.parametrize("command", ["plan", "run"])
 def test_with_nothing_to_build_no_heavy_library_is_imported(lab, command):
+    if command == "run":
+        Member(lab.root).ask("run", "tiny")  # The copy's Dagster has recorded nothing yet.
     traced = [sys.executable, "-X", "importtime", *COMMAND[1:], command, "tiny"]
     done = subprocess.run(traced, cwd=lab.root, capture_output=True, text=True, check=True)
 
     imported = {line.rsplit("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()}
     assert "pydantic" in imported
-    assert not imported & {"torch", "transformers", "mlflow", "matplotlib"}
-    assert ("dagster" in imported) == (command == "run")
+    assert not imported & {"torch", "transformers", "mlflow", "matplotlib", "dagster"}
 
 
 def test_a_new_learning_rate_rebuilds_from_weights_on_and_plan_says_why(lab):

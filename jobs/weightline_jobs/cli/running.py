@@ -9,10 +9,11 @@ from weightline.engine.graph import build_order
 from weightline.engine.partitions import cancellation_scopes
 from weightline.engine.plan import Decision
 from weightline.engine.resolver import Resolver
-from weightline_jobs.cli.output import print_error, print_json, say
+from weightline_jobs.cli.output import Messages, print_error, print_json, say
 
 if TYPE_CHECKING:
     from weightline.engine.materialize import Materialized
+    from weightline_jobs.last_recorded import LastRecorded
 
 
 @dataclass
@@ -70,15 +71,30 @@ class Run:
         return Ending([stage_json(result) for result in self.results], skipped, error)
 
     def _materialize(self) -> None:
-        from weightline_assets.steps import Engine
         from weightline_jobs.cli.progress import Display
-        from weightline_jobs.runner import run_in_dagster
+        from weightline_jobs.last_recorded import LastRecorded
 
+        recorded = LastRecorded(self.resolver, self.order)
         with Display(self.order) as display:
             try:
-                run_in_dagster(Engine(self.materializer, display.begin, display.finish), self.order)
+                if self.to_build or not recorded.is_current():
+                    self._through_dagster(recorded, display.begin, display.finish)
+                    return
+                # Reusing still keeps the history, the trackers and `gc` informed.
+                for ref in self.order:
+                    display.finish(self.materializer.materialize(ref, display.begin(ref)))
+                self.materializer.trainings.finish_tracking(lambda: True, Messages().warn)
+                if not recorded.shows(display.results):
+                    self._through_dagster(recorded)
             finally:
                 self.results = sorted(display.results, key=lambda each: self.order.index(each.ref))
+
+    def _through_dagster(self, recorded: "LastRecorded", *display: Any) -> None:
+        from weightline_assets.steps import Engine
+        from weightline_jobs.runner import run_in_dagster
+
+        engine = Engine(self.materializer, *display)
+        recorded.replace(run_in_dagster(engine, self.order), engine.results)
 
 
 def warn_of_unset_secrets(runs: Sequence[Run]) -> None:

@@ -100,6 +100,10 @@ class Resolver:
             return recipe.model_copy(update={"release": None})
         return recipe
 
+    def written(self, name: str) -> Recipe:
+        """As Dagster's UI has it: with no other values, and no partition filled in."""
+        return self.project.recipe(name, Overrides(cluster=self.overrides.cluster))
+
     def is_trial(self, name: str) -> bool:
         """Whether the overrides change what would be built, and not only where or how."""
         if name != self.target or self.overrides == self.overrides.inherited():
