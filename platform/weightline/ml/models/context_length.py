@@ -26,6 +26,12 @@ def context_of(config: Any) -> dict[str, Any]:
     return {"max_length": None, "max_length_key": None}
 
 
+def rotates_by_length(config: Any) -> bool:
+    """Whether it rotates every position by the length of the longest row that it is given."""
+    rotation = str(getattr(config.get_text_config(), "rope_parameters", ""))
+    return "dynamic" in rotation or "longrope" in rotation
+
+
 def training_length(recipe: Recipe, model: Manifest) -> int:
     """Tokens per sequence, given the recipe's `init_checkpoint` or `hf_export`."""
     return length_within(recipe, model.details)

@@ -233,6 +233,7 @@ class Grpo(Objective):
     def make_trainer(self, setup: Setup) -> Any:
         from trl import GRPOConfig
 
+        from weightline.ml.train.speed_ups.decoding import decode_faster
         from weightline.ml.train.trl_internals import reference_from
 
         params, work = setup.params, setup.work
@@ -256,6 +257,7 @@ class Grpo(Objective):
         model.generation_config.eos_token_id = list(dict.fromkeys(stops))
         # With either, TRL would parse a reply, and rewards would not see the text that was written.
         tokenizer.response_template = tokenizer.response_schema = None
+        decode_faster(model)
 
         prompts = math.ceil(params.max_steps / generation.steps) * generation.prompts
         columns = set().union(*needed_columns(params.rewards).values())

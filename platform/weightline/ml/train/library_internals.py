@@ -5,6 +5,7 @@ Every rank imports this, also for a stage that needs no torch, so it stays light
 """
 
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ def configure_compiler(fall_back_to_eager: bool, shapes_vary: bool) -> None:
     # These choose the order of a sum by the first batch's size, which is another after a resume.
     inductor.split_reductions = inductor.triton.mix_order_reduction = not shapes_vary
     inductor.batch_invariant = shapes_vary
+
+
+def packed_linear(weight: "torch.Tensor", bias: "torch.Tensor | None") -> Callable[[Any], Any]:
+    """A linear layer for CPUs, with a copy of `weight` in oneDNN's layout. It has no gradient."""
+    import torch
+
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 8)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
 
 
 def skip_shared_memory_op() -> None:

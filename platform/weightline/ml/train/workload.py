@@ -16,6 +16,8 @@ _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 20, 1 << 28
 _FEWEST_TOKENS = 512
 SLICE_COPIES = 8
 """Of a slice's logits, while two models' distributions over it are compared."""
+FEWEST_PASSES_TO_PACK, MOST_PACKED_BYTES = 32, 2 << 30
+"""A CPU generates from copies of the matrices, if it writes enough tokens to repay them."""
 # NF4 keeps a 32-bit scale for every 64 weights.
 FOUR_BIT_BYTES = 0.5 + 4 / 64
 
