@@ -3,14 +3,19 @@
 from dataclasses import replace
 
 from weightline.ml.train.speed_ups.architectures import FLATTENED, can_slice
-from weightline.ml.train.workload import FOUR_BIT_BYTES, SLICE_COPIES, Workload, tokens_per_slice
+from weightline.ml.train.workload import (
+    FOUR_BIT_BYTES,
+    SLICE_COPIES,
+    Workload,
+    slices_kept,
+    tokens_per_slice,
+)
 from weightline.recipe.train import MUON
 
 # Tensors that an activation function keeps, where it is written as several operations.
 _KEPT_BY_ACTIVATION = {"gelu_new": 4, "gelu_fast": 6, "quick_gelu": 2}
-# TRL's losses score this many tokens against this much of the vocabulary at a time.
+# On a GPU, TRL's losses score this many tokens against this much of the vocabulary at a time.
 _TILE_TOKENS, _TILE_VOCABULARY = 4096, 32_768
-_TILES_WITHOUT_A_KERNEL = 5
 
 # Python, torch and the trainer; on a GPU, the CUDA context, cuBLAS and NCCL.
 _CPU_RUNTIME, _GPU_RUNTIME = 0.65e9, 1e9
@@ -62,11 +67,13 @@ def _loss_scratch(work: Workload) -> float:
         return (
             tokens * dimensions.vocabulary * (3 * 4 + dimensions.caps_logits * work.compute_bytes)
         )
-    rows = min(tokens, _TILE_TOKENS)
-    scratch = rows * _TILE_VOCABULARY * work.compute_bytes + work.trains_head * dimensions.head * 4
-    if not work.on_gpu:
-        scratch += _TILES_WITHOUT_A_KERNEL * rows * min(dimensions.vocabulary, _TILE_VOCABULARY) * 4
-    return scratch
+    if work.on_gpu:
+        logits = min(tokens, _TILE_TOKENS) * _TILE_VOCABULARY
+    else:
+        slices = 1 + work.trains_head * slices_kept(dimensions.vocabulary)
+        rows = min(tokens, slices * tokens_per_slice(dimensions.vocabulary, on_gpu=False))
+        logits = rows * dimensions.vocabulary
+    return logits * work.compute_bytes + work.trains_head * dimensions.head * 4
 
 
 def _sliced_loss(work: Workload) -> float:

@@ -5,8 +5,10 @@ test_trl_internals.py fails when TRL changes one of these names.
 """
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -20,6 +22,22 @@ def any_vocabulary_size(teacher: Any, student: Any) -> contextlib.AbstractContex
     """GKDTrainer refuses heads of two sizes, also where the further rows are only padding."""
     size = student.config.get_text_config().vocab_size
     return mock.patch.object(teacher.config.get_text_config(), "vocab_size", size)
+
+
+def score_labelled_tokens_with(model: Any, score: Callable[..., Any]) -> None:
+    """TRL's fused head then gives `score` what it would give its kernel on a GPU."""
+    fused, kernel = model.forward, SimpleNamespace(apply=score)
+
+    @functools.wraps(fused)  # Trainer and `generate` read the signature.
+    def forward(*args: Any, **given: Any) -> Any:
+        if not given.get("fused_lm_head"):
+            return fused(*args, **given)
+        with mock.patch.multiple(
+            "trl.trainer.utils", _ChunkedLogProbFunction=kernel, _use_triton=lambda _: True
+        ):
+            return fused(*args, **given)
+
+    model.forward = forward
 
 
 class TakesTokenizedRows:

@@ -14,6 +14,7 @@ from weightline.store.manifest import Record
 # A CPU's slice should stay in its cache. A GPU's should be large enough to keep it busy.
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 20, 1 << 28
 _FEWEST_TOKENS = 512
+_LOGITS_KEPT = 1 << 27
 SLICE_COPIES = 8
 """Of a slice's logits, while two models' distributions over it are compared."""
 FEWEST_PASSES_TO_PACK, MOST_PACKED_BYTES = 32, 2 << 30
@@ -243,6 +244,11 @@ def trains_loaded_weights(lora: Mapping[str, Any] | None) -> bool:
 
 def tokens_per_slice(vocabulary: int, on_gpu: bool) -> int:
     return max(_FEWEST_TOKENS, (_LOGITS_ON_GPU if on_gpu else _LOGITS_ON_CPU) // vocabulary)
+
+
+def slices_kept(vocabulary: int) -> int:
+    """On a CPU, for the gradient of a head that TRL's losses train."""
+    return _LOGITS_KEPT // (tokens_per_slice(vocabulary, on_gpu=False) * vocabulary)
 
 
 class RanAs(Record):
