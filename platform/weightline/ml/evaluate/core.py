@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 import math
-import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from weightline.ml.evaluate.metrics import STDERR
 from weightline.ml.evaluate.rank_shares import sum_over
 from weightline.ml.evaluate.subject import Subject
 from weightline.ml.evaluate.tasks import TaskParams
+from weightline.ml.models.context_length import rotates_by_length
 from weightline.ml.models.loading import is_stock
 from weightline.store.manifest import Metrics
 
@@ -86,9 +86,7 @@ def has_usual_attention(model: Any) -> bool:
     """Whether reading a row in two parts gives what reading it whole does."""
     config = model.config
     is_known = is_stock(model) and config.model_type in _CHECKED
-    # These rotate every position by the length of the whole row.
-    rotation = str(getattr(config, "rope_parameters", ""))
-    return is_known and not re.search("dynamic|longrope", rotation)
+    return is_known and not rotates_by_length(config)
 
 
 def _read_stems(model: Any, stems: Sequence[Ids]) -> Callable[[], dict[str, Any]]:

@@ -9,10 +9,11 @@ import torch
 from weightline.job.events import Reporter
 from weightline.ml.evaluate.core import has_usual_attention
 from weightline.ml.evaluate.loss import TOKENS_AT_ONCE, batches
-from weightline.ml.evaluate.samples import GREEDY
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.loading import quietly, stop_ids_of
+from weightline.ml.train.speed_ups.decoding import with_faster_loop
 
+GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 # In float32, a batch moves logits by less than this. In 16 bits most answers have such a tie.
 _NEAR_TIE = 1e-3
 
@@ -62,20 +63,24 @@ def _together(
         report.advance()
         return scores
 
-    padded = [[stops[0]] * (width - len(ids)) + ids for ids in prompts]
+    padding = stops[0] if stops else 0
+    padded = [[padding] * (width - len(ids)) + ids for ids in prompts]
     mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
+    asks_again = len(prompts) > 1 and model.dtype == torch.float32
+    # The faster loop rounds in its own way, so it is only for answers whose near ties are settled.
+    generate = with_faster_loop(model) if asks_again else model.generate
     with quietly():
-        output = model.generate(
+        output = generate(
             torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=room,
             num_beams=1,
-            eos_token_id=stops,
-            pad_token_id=stops[0],
+            eos_token_id=stops or None,
+            pad_token_id=padding,
             logits_processor=[note_leads],
             **GREEDY,
         )
-    answers, asks_again = [], len(prompts) > 1 and model.dtype == torch.float32
+    answers: list[Written] = []
     rows = zip(prompts, output[:, width:].tolist(), torch.stack(leads, 1).tolist(), strict=True)
     for prompt, tokens, lead in rows:
         end = next((place for place, token in enumerate(tokens) if token in stops), len(tokens))

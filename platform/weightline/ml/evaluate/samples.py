@@ -15,14 +15,13 @@ from weightline.base.errors import InputError
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.renderer import render_as_served
 from weightline.ml.data.tokenizer.encoder import Encoder
+from weightline.ml.evaluate.generation import GREEDY, generate_all
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.files import CHAT_FILE
 from weightline.ml.models.loading import quietly, stop_ids_of
 
 _OPENING_TOKENS = 12
 _ROWS_ANSWERED = 3
-
-GREEDY = {"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 def generate(
@@ -36,8 +35,8 @@ def generate(
 
     A temperature of 0 is greedy. A prompt that leaves no room for an answer loses its start.
     """
+    prompt = _with_room(model, prompt, max_new_tokens)
     if limit := context_of(model.config)["max_length"]:
-        prompt = prompt[-max(limit - max_new_tokens, limit // 2, 1) :]
         max_new_tokens = max(1, min(max_new_tokens, limit - len(prompt)))
     stops = stop_ids_of(model)
     tokens: list[int] = []
@@ -60,6 +59,11 @@ def generate(
             **(sampling if temperature else GREEDY),
         )
     return tokens
+
+
+def _with_room(model: Any, prompt: Sequence[int], max_new_tokens: int) -> list[int]:
+    limit = context_of(model.config)["max_length"]
+    return list(prompt[-max(limit - max_new_tokens, limit // 2, 1) :] if limit else prompt)
 
 
 def text_after(decode: Callable[[list[int]], str], prompt: list[int], tokens: list[int]) -> str:
@@ -139,20 +143,19 @@ def answer_samples(
 
 def _complete(
     model: Any,
-    asked: Iterable[tuple[str, list[int]]],
+    asked: Sequence[tuple[str, list[int]]],
     decode: Callable[[list[int]], str],
     max_new_tokens: int,
     report: Reporter,
 ) -> list[dict[str, str]]:
-    def goes_on(token: int) -> bool:
-        report.advance()
-        return True
-
-    samples = []
-    for prompt, ids in asked:
-        tokens = generate(model, ids, max_new_tokens, goes_on=goes_on)
-        samples.append({"prompt": prompt, "completion": text_after(decode, ids, tokens)})
-    return samples
+    prompts = [_with_room(model, ids, max_new_tokens) for _, ids in asked]
+    # In 16 bits, a batch would change the answers.
+    batch_tokens = None if model.dtype == torch.float32 else 1
+    written = generate_all(model, prompts, max_new_tokens, (), batch_tokens, report)
+    return [
+        {"prompt": prompt, "completion": text_after(decode, ids, answer.tokens)}
+        for (prompt, ids), answer in zip(asked, written, strict=True)
+    ]
 
 
 def _openings(encoder: Encoder, windows: Sequence[np.ndarray]) -> list[str]:

@@ -28,8 +28,8 @@ from weightline.ml.data.chat.example import Example, Unusable
 from weightline.ml.data.chat.messages import as_messages
 from weightline.ml.data.chat.tools import as_tools
 from weightline.ml.data.tokenizer.encoder import Encoder
+from weightline.ml.evaluate.generation import GREEDY
 from weightline.ml.evaluate.prompts import Prompts
-from weightline.ml.evaluate.samples import GREEDY
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.loading import load_model, quietly, stop_ids_of
 from weightline.ml.serving.guard import Guard, Refusal
