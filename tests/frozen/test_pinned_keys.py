@@ -1,5 +1,7 @@
 """A key that changes makes every user build that artifact again, and loses their checkpoints."""
 
+from dataclasses import replace
+
 import pytest
 import yaml
 
@@ -8,7 +10,7 @@ from support.lab import Lab
 from weightline.base.hashing import fingerprint
 from weightline.engine.graph import build_order
 from weightline.engine.resolver import Resolver, training_fingerprint
-from weightline.job.stage import StageRef
+from weightline.job.stage import Request, StageRef
 from weightline.ml.data.split import Reading
 from weightline.recipe.data import Data
 from weightline.recipe.overrides import Overrides
@@ -108,12 +110,17 @@ def pretend_to_build(resolver, resolved):
     return resolver.store.publish(manifest)
 
 
-def keys_of(lab, name):
+def keys_of(lab, name, first_pattern=False):
+    """With `first_pattern`, the store has the tokenizers that release 0.1.0 trained."""
     partition = "2020-02-01" if "partitions" in RECIPES[name] else None
     resolver, keys = Resolver(lab.project, name, Overrides(partition=partition)), {}
     for ref in build_order(resolver.recipe, name):
         for variant in resolver.variants(ref).values():
             pretend_to_build(resolver, variant)
+        resolved = resolver.resolve(ref)
+        if first_pattern and resolved.params.get("pattern"):
+            before = Request(resolved.request.params.model_copy(update={"pattern": None}))
+            pretend_to_build(resolver, replace(resolved, request=before))
         resolver.resolved[ref] = pretend_to_build(resolver, resolver.resolve(ref))
         if ref.recipe == name:
             keys[str(ref)] = resolver.resolved[ref].key
@@ -124,7 +131,9 @@ def keys_of(lab, name):
 
 
 def test_every_stage_keeps_its_key(keyed_lab):
-    keys = [each for name in RECIPES for each in keys_of(keyed_lab, name).items()]
+    keys = [each for name in RECIPES for each in keys_of(keyed_lab, name, True).items()]
+    keyed_lab.settings(store="another")
+    keys.append(("by_depth/tokenizer, new", keys_of(keyed_lab, "by_depth")["by_depth/tokenizer"]))
     snapshots.check("keys", keys, snapshots.STORES)
 
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, GB, Needs, Scale, cores_for_text
@@ -63,6 +63,8 @@ class TokenizerParams(Params):
     """Set only if an earlier release may have misread such files."""
     reads_chat_template_json: bool | None = None
     """Set only where an earlier release overlooked the template."""
+    pattern: Literal["o200k"] | None = None
+    """How a trained one cuts words. Unset for those that were trained before there was a choice."""
 
 
 class TokenizerStage(Stage[TokenizerParams]):
@@ -140,13 +142,33 @@ class TokenizerStage(Stage[TokenizerParams]):
         params = TokenizerParams(
             vocab_size=vocab_size, selection=selection, rows=rows, reader_version=version
         )
-        return unless_right_before(
+        earlier = unless_right_before(
             self,
             Request(params),
             inputs,
             store,
             reader_version=lambda: was_read_right(data, corpus, store),
         )
+        return self._with_pattern(earlier, params, inputs, store)
+
+    def _with_pattern(
+        self,
+        earlier: Request[TokenizerParams],
+        params: TokenizerParams,
+        inputs: Mapping[str, Manifest],
+        store: Store,
+    ) -> Request[TokenizerParams]:
+        """Today's pattern, unless the store has trained on this text with the first one alone."""
+
+        def is_stored(**changes: Any) -> bool:
+            request = Request(params.model_copy(update=changes))
+            return store.manifest(self.name, key_of(self, request, inputs)) is not None
+
+        # One that may have misread its files keeps its pattern too, so it can come out the same.
+        was_trained = is_stored() or (params.reader_version and is_stored(reader_version=None))
+        if was_trained and not is_stored(pattern="o200k"):
+            return earlier
+        return Request(params.model_copy(update={"pattern": "o200k"}))
 
     def _with_template_read(
         self, request: Request[TokenizerParams], store: Store
@@ -184,7 +206,7 @@ class TokenizerStage(Stage[TokenizerParams]):
                 texts = sources.sample(SAMPLE_CHARACTERS)
             else:
                 texts = sample_text(params.selection, work)
-            train_tokenizer(params.vocab_size, texts, work)
+            train_tokenizer(params.vocab_size, params.pattern, texts, work)
         elif params.pretrained:
             copy_tokenizer(params.pretrained, work.options["subject"], work)
         else:

@@ -8,6 +8,7 @@ from support.tokenizers import save_tokenizer
 from weightline.base.errors import InputError
 from weightline.ml.data.tokenizer import bpe
 from weightline.ml.data.tokenizer.encoder import Encoder
+from weightline.stages.tokenizer import TokenizerStage
 
 
 def build(shop, tokenizer=None, name="tiny", **data):
@@ -71,6 +72,45 @@ def test_a_huge_corpus_is_sampled_from_all_its_files(shop, monkeypatch):
 
     assert len(encoder.encode_prompt(" first second")) == 2
     assert len(encoder.encode_prompt(" unread")) > 4
+
+
+def test_a_long_word_is_learnt_from_in_parts(shop):
+    shop.write("a.txt", f"{'=' * 5000} {'ab' * 2500} " * 3)
+
+    assert Encoder(build(shop).folder()).token_bytes().max() == 64
+
+
+def build_as_before(shop, monkeypatch, **data):
+    with monkeypatch.context() as patch:
+        patch.setattr(TokenizerStage, "_with_pattern", lambda _, earlier, *__: earlier)
+        if "files" in data:
+            patch.setattr("weightline.stages.tokenizer.corpus_reader_version", lambda *_: None)
+        return build(shop, **data).manifest
+
+
+def test_a_tokenizer_with_the_first_pattern_stays_until_its_text_changes(shop, monkeypatch):
+    before = build_as_before(shop, monkeypatch)
+
+    assert build(shop).manifest == before
+    shop.write("a.txt", prose(seed=1))
+    assert Encoder(build(shop).folder()).fast_bpe(pytest.fail)
+
+
+def test_each_pattern_has_its_own_key_and_an_older_release_displaces_nothing(shop, monkeypatch):
+    new = build(shop).manifest
+    old = build_as_before(shop, monkeypatch)
+
+    assert old.key != new.key and old.digest != new.digest
+    assert build(shop).manifest == new
+
+
+def test_one_that_may_have_misread_its_files_comes_out_the_same_if_it_did_not(shop, monkeypatch):
+    shop.write("a.tsv", "id\ttext\n" + "".join(f"1\t{line}\n" for line in prose().splitlines()))
+    before = build_as_before(shop, monkeypatch, files="a.tsv")
+
+    again = build(shop, files="a.tsv").manifest
+
+    assert again.key != before.key and again.digest == before.digest
 
 
 def test_a_given_tokenizer_depends_on_neither_the_corpus_nor_its_place(tmp_path):

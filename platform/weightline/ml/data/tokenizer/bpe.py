@@ -27,29 +27,46 @@ _UNSPACED_BYTES, _UNSPACED_BYTES_PER_TOKEN = 2_000_000, 48
 _BLOCK_CHARACTERS = 1 << 16
 _SLICE_CHARACTERS = 1 << 10
 _LONG_RUN = re.compile(rb"(?<![^ \t])[^ \t]{64,}")
+_LONGEST_WORD = 64  # Training is quadratic in a word's length.
 
-# No token reaches across these. Runs are bounded, as training is quadratic in a word's length.
-_WORDS = "|".join(
+# No token reaches across these. It is the pattern of OpenAI's o200k, which gigatoken
+# knows only in this very spelling.
+_BEFORE, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+WORDS = "|".join(
     [
-        r"['\x{2019}](?i:s|t|d|m|ll|re|ve)(?!\p{L})",  # A contraction.
-        r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]{1,64}",  # A word, with the space or mark before it.
+        f"{_BEFORE}{_UPPER}*{_LOWER}+{_CONTRACTION}",  # A word, with the space or mark before it.
+        f"{_BEFORE}{_UPPER}+{_LOWER}*{_CONTRACTION}",
         r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]{1,64}\n{0,8}",  # Punctuation, with the line ends after it.
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",  # Punctuation, with the line ends after it.
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",  # Indentation, whose last space goes to the next word.
+        r"\s+",
+    ]
+)
+# For a key from before `pattern`, whose tokenizer is built again when its files are damaged.
+_FIRST_WORDS = "|".join(
+    [
+        r"['\x{2019}](?i:s|t|d|m|ll|re|ve)(?!\p{L})",
+        r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]{1,64}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]{1,64}\n{0,8}",
         r"\s{0,64}\n",
-        r"\s{1,64}(?!\S)",  # Indentation, whose last space goes to the next word.
+        r"\s{1,64}(?!\S)",
         r"\s",
     ]
 )
+_PATTERNS = {None: _FIRST_WORDS, "o200k": WORDS}
 
 
-def train_tokenizer(vocab_size: int, texts: Iterator[str], work: BuildContext) -> None:
+def train_tokenizer(
+    vocab_size: int, pattern: str | None, texts: Iterator[str], work: BuildContext
+) -> None:
+    words = pre_tokenizers.Split(Regex(_PATTERNS[pattern]), behavior="isolated")
+    bound = [pre_tokenizers.FixedLength(_LONGEST_WORD)] if pattern else []
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORDS), behavior="isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, *bound, as_bytes])
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -63,6 +80,7 @@ def train_tokenizer(vocab_size: int, texts: Iterator[str], work: BuildContext) -
     tokenizer.train_from_iterator(
         with_unspaced_text_sampled(texts, budget, work.report.note), trainer
     )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
 
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",

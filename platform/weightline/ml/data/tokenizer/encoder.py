@@ -4,15 +4,16 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 from tokenizers.models import Unigram
 
 from weightline.ml.data.readers.text import in_blocks
+from weightline.ml.data.tokenizer.fast_bpe import FastBpe
 from weightline.ml.models.tokenizer_files import load_tokenizer, named_tokens
 
 PIECE_CHARACTERS = 1 << 15
@@ -115,6 +116,31 @@ class Encoder:
                 ids.append(self.eos_token_id)
             encoded.append(ids)
         return encoded
+
+    def fast_bpe(self, warn: Callable[[str], None]) -> FastBpe | None:
+        """For `encode_joined`, if the tokenizer is of a kind that allows it. It is slow to load."""
+        return FastBpe.of(self._plain, warn)
+
+    def encode_joined(
+        self, pieces: Sequence[Piece], dtype: np.dtype[Any], fast: FastBpe | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of `encode_pieces` in one array, and the position after each piece."""
+        rows = fast.encode([piece.text for piece in pieces]) if fast else [None] * len(pieces)
+        left = [piece for piece, row in zip(pieces, rows, strict=True) if row is None]
+        others = iter(self.encode_pieces(left) if left else ())
+        opening, closing = np.array(self._opening, dtype), np.array([self.eos_token_id], dtype)
+        runs, ends, size = [], [], 0
+        for piece, row in zip(pieces, rows, strict=True):
+            if row is None:
+                some = [np.array(next(others), dtype)]
+            else:
+                some = [opening] if piece.opens and self._opening else []
+                some.append(row[piece.context_tokens :])
+                if piece.closes:
+                    some.append(closing)
+            runs += some
+            ends.append(size := size + sum(map(len, some)))
+        return np.concatenate(runs, dtype=dtype, casting="unsafe"), np.array(ends)
 
     def _stretches(self, text: str) -> list[str]:
         """The library takes far longer over one long text than over the same in short ones."""

@@ -19,7 +19,8 @@ resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 bpe._UNSPACED_BYTES = 200_000
 text = "".join(random.Random(0).choices([chr(0x4E00 + n) for n in range(3000)], k=1_100_000))
 folder, plain = Path(sys.argv[1]), types.SimpleNamespace
-bpe.train_tokenizer(300, iter([text]), plain(out=plain(folder=folder), report=plain(note=print)))
+work = plain(out=plain(folder=folder), report=plain(note=print))
+bpe.train_tokenizer(300, "o200k", iter([text]), work)
 encoder = Encoder(folder)
 print(sum(len(encoder.encode_pieces([piece])[0]) for piece in encoder.pieces([text])))
 """
