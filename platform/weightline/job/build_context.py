@@ -111,6 +111,8 @@ class Output:
     """Paths that no later stage reads. Only these may hold a time, host, path or recipe name."""
     details: dict[str, Any] = field(default_factory=dict)
     """JSON for the manifest, outside the digest."""
+    final_folders: list[Path] = field(default_factory=list)
+    """Nothing writes to their files once `build` has returned, so the store need not copy them."""
 
     def link(self, file: StoredFile, path: str | None = None) -> None:
         """Include a shared or pinned file without copying it."""
@@ -119,7 +121,7 @@ class Output:
         self.linked.append(file.model_copy(update={"path": path}) if path else file)
 
     def upload(self, store: Store, prefix: str) -> list[StoredFile]:
-        files = [*store.upload_folder(self.folder, prefix), *self.linked]
+        files = [*store.upload_folder(self.folder, prefix, self.final_folders), *self.linked]
         return [
             file.model_copy(update={"in_digest": False})
             if file.path in self.outside_digest

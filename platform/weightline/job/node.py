@@ -47,7 +47,9 @@ class Node:
         self.cache_folder = Path(
             os.environ.get("WEIGHTLINE_CACHE") or "~/.cache/weightline"
         ).expanduser()
-        self.cache = FileCache(self.store.storage, self.cache_folder / "files")
+        self.cache = FileCache(
+            self.store.storage, self.cache_folder / "files", checks=self.folder / "checked"
+        )
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[str]) -> Self:

@@ -126,6 +126,7 @@ class HfExport(Stage[ExportParams]):
     def build(self, params: ExportParams, work: BuildContext) -> Metrics:
         from weightline.ml.export.folder import export
 
+        work.out.final_folders.append(work.scratch)
         if files := work.options.get("checkpoint"):
             from weightline.ml.models.saved_step import as_finished
 

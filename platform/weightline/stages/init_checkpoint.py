@@ -164,6 +164,7 @@ class InitCheckpoint(Stage[InitParams]):
     def build(self, params: InitParams, work: BuildContext) -> Metrics:
         from weightline.ml.models.initial import copy_existing, write_probe, write_random
 
+        work.out.final_folders += [work.out.folder, work.scratch]
         if random := params.random:
             scores = params.score_head_seed is not None
             model = write_random(random.architecture, random.seed, random.dtype, work, scores)

@@ -21,12 +21,13 @@ from weightline.store.filesystems import describe, is_url, open_filesystem
 from weightline.store.manifest import StoredFile
 from weightline.store.network_disks import can_pass, despite_hiccups, refresh
 from weightline.store.storage import Storage, in_parallel, is_bucket
-from weightline.store.web import download_from_hub, download_over_http
+from weightline.store.web import download_from_hub, download_over_http, http_status
 
 DEFAULT_LIMIT = 50 * 10**9
 _VERSION_FIELDS = ("generation", "ETag", "etag", "Content-MD5", "Digest", "blob_id", "mtime")
 _HELD_PER_THREAD = 2
 _INDEXES_KEPT = 1024
+_LEAST_BYTES_NOTED = 2**22
 # Every entry gets this modification time, so any later write shows. The access time orders them.
 _UNTOUCHED_NS = 10**18
 # Trimming leaves this share free, so that small files don't each cost a scan of the folder.
@@ -61,15 +62,18 @@ def configured_limit() -> int:
 class FileCache:
     """Safe among threads and processes, which download each file once between them."""
 
-    def __init__(self, storage: Storage, folder: Path, limit: int | None = None) -> None:
-        self._storage = storage
+    def __init__(
+        self, storage: Storage, folder: Path, limit: int | None = None, checks: Path | None = None
+    ) -> None:
+        """`checks` is a folder of one job's, whose processes then hash a large file only once."""
+        self._storage, self._checks = storage, checks
         self._folder = _CacheFolder(folder, configured_limit() if limit is None else limit)
         self._checked: dict[Path, tuple[object, ...]] = {}
         self._indexes: dict[str, dict[str, packs.Place]] = {}
         self._thread = threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FileCache, (self._storage, self._folder.path, self._folder.limit)
+        return FileCache, (self._storage, self._folder.path, self._folder.limit, self._checks)
 
     def fetch(self, file: StoredFile) -> Path:
         """A local path whose content has been checked. Never write to it.
@@ -197,10 +201,29 @@ class FileCache:
         if not path.is_file() or path.stat().st_size != file.size:
             return False
         state = _state(path, file)
-        if self._checked.get(path) != state and file.sha256 and file_sha256(path) != file.sha256:
+        if self._checked.get(path) != state and file.sha256 and not self._has_its_hash(path, file):
             return False
         self._checked[path] = state
         return True
+
+    def _has_its_hash(self, path: Path, file: StoredFile) -> bool:
+        with self._note_of_check(path, file) as note:
+            if note and note.exists():
+                return True
+            if (is_right := file_sha256(path) == file.sha256) and note:
+                _leave(note)
+            return is_right
+
+    @contextlib.contextmanager
+    def _note_of_check(self, path: Path, file: StoredFile) -> Iterator[Path | None]:
+        """It exists if the job has found this very file whole. Others wait while it is held."""
+        with contextlib.ExitStack() as stack:
+            note = None
+            if self._checks and file.size >= _LEAST_BYTES_NOTED:
+                name = fingerprint([str(path), _state(path, file)])
+                with contextlib.suppress(OSError):  # It only saves time.
+                    note = stack.enter_context(_CacheFolder(self._checks, 0).locked(name))
+            yield note
 
     def _download(self, file: StoredFile, cached: Path) -> None:
         partial = cached.with_suffix(".partial")
@@ -213,6 +236,9 @@ class FileCache:
                 _mark_used(partial)
                 partial.replace(cached)
             self._checked[cached] = _state(cached, file)
+            with self._note_of_check(cached, file) as note:
+                if note:
+                    _leave(note)
         finally:
             self._checked.pop(partial, None)
             partial.unlink(missing_ok=True)
@@ -366,9 +392,7 @@ def _copy_from_web(url: str, file: StoredFile, target: Path) -> bool:
     except Exception as error:  # Each client has exception types of its own.
         # The HTTP client's `info` raises FileNotFoundError from any failure.
         cause = error.__cause__ or error
-        status = getattr(cause, "status", None) or getattr(
-            getattr(cause, "response", None), "status_code", None
-        )
+        status = getattr(cause, "status", None) or http_status(error)
         if is_full_disk(error):
             raise
         if status in (404, 410) or isinstance(cause, FileNotFoundError):
@@ -382,6 +406,11 @@ def _copy_from_web(url: str, file: StoredFile, target: Path) -> bool:
 def _state(path: Path, file: StoredFile) -> tuple[object, ...]:
     status = path.stat()
     return file.sha256, status.st_ino, status.st_mtime_ns
+
+
+def _leave(note: Path) -> None:
+    with contextlib.suppress(OSError):
+        note.touch()
 
 
 def _is_untouched(entry: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import itertools
 import os
 import shutil
@@ -10,7 +11,7 @@ import stat
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from weightline.base.errors import StoreError, StoreUnavailable
 from weightline.base.transferred import count_transferred
@@ -26,13 +27,15 @@ _SQLITE_FAULTS = (
     sqlite3.SQLITE_READONLY,
 )
 
+R = TypeVar("R")
+
 
 def is_full_disk(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Disk:
-    """Has the methods of `Bucket`."""
+    """Has the methods of `Bucket`, and `take`."""
 
     @despite_hiccups
     def read(self, path: str) -> bytes:
@@ -66,13 +69,20 @@ class Disk:
         return True
 
     @despite_hiccups
-    def upload(self, source: Path, path: str) -> None:
-        _place(_fresh(path), lambda file: _copy(source, file, syncs=True), os.replace)
+    def upload(self, source: Path, path: str) -> str | None:
+        return _place(_fresh(path), lambda file: _copy(source, file, syncs=True), os.replace)
+
+    @despite_hiccups
+    def take(self, source: Path, path: str) -> str | None:
+        def fill(file: Path) -> str | None:
+            return None if _link(source, file) else _copy(source, file, syncs=True)
+
+        return _place(_fresh(path), fill, os.replace)
 
     def copy(self, source: str, path: str) -> None:
         self.upload(_fresh(source), path)
 
-    def downloader(self, target: Path) -> Callable[[str], None]:
+    def downloader(self, target: Path) -> Callable[[str], str | None]:
         return despite_hiccups(lambda path: _copy(_fresh(path), target, syncs=False))
 
     @despite_hiccups
@@ -137,31 +147,52 @@ def _info(path: Path) -> dict[str, Any]:
     return {"type": kind, "size": status.st_size, "mtime": status.st_mtime}
 
 
-def _copy(source: Path, target: Path, syncs: bool) -> None:
-    """A large file goes in pieces, so that a slow disk shows progress and a hung one does not."""
+def _link(source: Path, target: Path) -> bool:
+    """Only if the file has no other name, and the owner and permissions that a copy would get."""
+    target.touch()
+    new, given = target.stat(), source.stat()
+    target.unlink()
+    alike = ("st_dev", "st_uid", "st_gid", "st_mode", "st_nlink")
+    if any(getattr(new, name) != getattr(given, name) for name in alike):
+        return False
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:  # Some file systems have no links, and none reaches across mounts.
+        return False
+    os.utime(target)  # `gc` spares what has only just been stored.
+    return True
+
+
+def _copy(source: Path, target: Path, syncs: bool) -> str | None:
+    """A large file goes in pieces, so that a slow disk shows progress and a hung one does not.
+
+    Its SHA-256 is taken on the way, and returned.
+    """
     if (size := source.stat().st_size) <= _BYTES_AT_ONCE:
         shutil.copyfile(source, target)
         count_transferred(size)
-        return
+        return None
+    digest = hashlib.sha256()
     with source.open("rb") as reader, target.open("wb") as writer:
         while piece := reader.read(_PIECE_BYTES):
             writer.write(piece)
+            digest.update(piece)
             count_transferred(len(piece))
             # Or the system would take gigabytes at once, and the last sync would show nothing.
             if syncs and writer.tell() % _BYTES_AT_ONCE == 0:
                 os.fsync(writer.fileno())
+    return digest.hexdigest()
 
 
-def _place(
-    target: Path, fill: Callable[[Path], object], place: Callable[[Path, Path], None]
-) -> None:
+def _place(target: Path, fill: Callable[[Path], R], place: Callable[[Path, Path], None]) -> R:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        fill(partial)
+        filled = fill(partial)
         _sync(partial)
         place(partial, target)
         _sync(target.parent)
+        return filled
     finally:
         partial.unlink(missing_ok=True)
 

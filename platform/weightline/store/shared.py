@@ -34,11 +34,15 @@ class SharedFiles:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def add(self, source: Path, path: str) -> StoredFile:
-        """Store a file that nothing else is writing to. `path` is its name in an artifact."""
+    def add(self, source: Path, path: str, is_final: bool = False) -> StoredFile:
+        """Store a file that nothing else is writing to. `path` is its name in an artifact.
+
+        One that `is_final` is never written again, and so need not be copied.
+        """
         sha256, size = file_sha256(source), source.stat().st_size
         if not self.holds(sha256, size):
-            self._store.storage.upload(source, shared_path(sha256))
+            storage = self._store.storage
+            (storage.take if is_final else storage.upload)(source, shared_path(sha256))
         return StoredFile(path=path, size=size, sha256=sha256, stored_at=shared_path(sha256))
 
     def add_together(self, contents: Sequence[tuple[str, bytes]]) -> list[StoredFile]:
@@ -126,7 +130,7 @@ class LocalFiles:
             contextlib.suppress(FileNotFoundError),
         ):
             snapshot = shutil.copyfile(self._copy_from[file.sha256], Path(folder, "snapshot"))
-            if shared.add(snapshot, file.path).sha256 == file.sha256:
+            if shared.add(snapshot, file.path, is_final=True).sha256 == file.sha256:
                 return
         raise _changed(file)
 

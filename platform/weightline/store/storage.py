@@ -121,6 +121,12 @@ class Storage:
         """Return the file's SHA-256, if the backend took it on the way."""
         return self._do("write", path, lambda full: self._backend.upload(source, full))
 
+    def take(self, source: Path, path: str) -> str | None:
+        """As `upload`, for a file that is never written again. Its own disk gets no second copy."""
+        if not isinstance(disk := self._backend, Disk):
+            return self.upload(source, path)
+        return self._do("write", path, lambda full: disk.take(source, full))
+
     def copy(self, source: str, path: str) -> None:
         """A bucket does it by itself, so the bytes never come to this machine."""
         self._do("write", path, lambda full: self._backend.copy(self._full(source), full))

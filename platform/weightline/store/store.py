@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -194,13 +194,20 @@ class Store:
             return manifest
         return self._existing(manifest.as_input())
 
-    def upload_folder(self, folder: Path, prefix: str) -> list[StoredFile]:
-        """Upload file by file, so that a retry writes the same names."""
+    def upload_folder(
+        self, folder: Path, prefix: str, final: Sequence[Path] = ()
+    ) -> list[StoredFile]:
+        """Upload file by file, so that a retry writes the same names.
+
+        The files that really lie in a `final` folder are never written again.
+        """
 
         def upload(source: Path) -> StoredFile:
             path = source.relative_to(folder).as_posix()
             size, stored_at = source.stat().st_size, f"{prefix}/{path}"
-            sha256 = self.storage.upload(source, stored_at) or file_sha256(source)
+            is_final = any(source.resolve().is_relative_to(each.resolve()) for each in final)
+            send = self.storage.take if is_final else self.storage.upload
+            sha256 = send(source, stored_at) or file_sha256(source)
             return StoredFile(path=path, size=size, sha256=sha256, stored_at=stored_at)
 
         return in_parallel(upload, sorted(path for path in folder.rglob("*") if path.is_file()))

@@ -1,5 +1,6 @@
 """Downloads from the hub or a web server that go on from the bytes which the target already has."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -8,6 +9,17 @@ from weightline.base.transferred import count_transferred
 
 _SILENT_SECONDS = 60
 _PARTIAL_CONTENT, _PAST_THE_END = 206, 416
+
+
+def http_status(error: BaseException) -> int | None:
+    """Of the answer behind an error of the hub's client, if there was one."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
+
+
+def as_sha256(mark: str | None) -> str | None:
+    """The hub marks a large file by its SHA-256, unless it hides that. Others have git's hash."""
+    return mark if re.fullmatch("[0-9a-f]{64}", mark or "") else None
 
 
 def download_from_hub(url: str, target: Path) -> None:

@@ -4,11 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from weightline.base.errors import DamagedFile, InputError, StoreError
+from weightline.base.hashing import file_sha256
 from weightline.store.cache import FileCache
 from weightline.store.history import Entry, History, Slot
 from weightline.store.manifest import Input, Manifest, Provenance
-from weightline.store.storage import Storage
-from weightline.store.store import manifest_path
+from weightline.store.storage import Storage, in_parallel
+from weightline.store.store import Store, manifest_path
 
 
 def manifest_by(recipe):
@@ -63,6 +64,55 @@ def test_a_write_that_fails_midway_leaves_nothing_visible(tmp_path, folder, monk
         storage.upload(folder / "a[1]*.txt", "p/a")
 
     assert storage.walk("p") == []
+
+
+@pytest.mark.parametrize("source", ["final", "other", "linked out", "named twice", "private"])
+def test_only_a_final_file_that_is_like_a_copy_shares_its_bytes_with_the_store(tmp_path, source):
+    store, out, elsewhere = Store(str(tmp_path / "store")), tmp_path / "out", tmp_path / "theirs"
+    out.mkdir()
+    elsewhere.write_text("weights")
+    if source == "linked out":
+        (out / "f").symlink_to(elsewhere)
+    elif source == "named twice":
+        (out / "f").hardlink_to(elsewhere)
+    else:
+        (out / "f").write_text("weights")
+    if source == "private":
+        (out / "f").chmod(0o400)
+
+    (file,) = store.upload_folder(out, "p", [] if source == "other" else [out])
+
+    assert (tmp_path / "store/p/f").samefile(out / "f") == (source == "final")
+    assert FileCache(store.storage, tmp_path / "cache").fetch(file).read_text() == "weights"
+
+
+def test_a_large_file_is_hashed_as_it_is_copied(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightline.store.disk._BYTES_AT_ONCE", 2**20)
+    (source := tmp_path / "large").write_bytes(bytes(range(256)) * 9000)
+
+    assert Storage(str(tmp_path / "store")).upload(source, "f") == file_sha256(source)
+
+
+def test_the_ranks_of_a_job_hash_a_large_file_once_and_again_if_it_changes(tmp_path, monkeypatch):
+    store = Store(str(tmp_path / "store"))
+    (folder := tmp_path / "large").mkdir()
+    (folder / "f").write_bytes(bytes(2**22))
+    (file,), hashed = store.upload_folder(folder, "p"), []
+    monkeypatch.setattr(
+        "weightline.store.cache.file_sha256", lambda path: hashed.append(path) or file_sha256(path)
+    )
+
+    def fetch(job):
+        return FileCache(store.storage, tmp_path / "cache", checks=tmp_path / job).fetch(file)
+
+    fetch("earlier")
+    hashed.clear()
+    in_parallel(fetch, ["job"] * 4)
+    assert len(hashed) == 1
+
+    store.storage.write("p/f", b"x" * 2**22)
+    with pytest.raises(DamagedFile):
+        fetch("job")
 
 
 def test_fetched_files_are_checked(store, folder, tmp_path):
