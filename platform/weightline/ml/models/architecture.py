@@ -8,8 +8,10 @@ import contextlib
 import copy
 import dataclasses
 import json
+import weakref
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from weightline.base.errors import InputError, WeightlineError, suggest
 from weightline.job.stage import Params
@@ -34,7 +36,7 @@ from weightline.recipe.library_names import (
     image_text_architectures,
 )
 from weightline.recipe.model import MAX_LAYERS, recipe_reference
-from weightline.recipe.recipe import Recipe
+from weightline.recipe.recipe import ProjectView, Recipe
 from weightline.recipe.section import KeyProblems
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -51,6 +53,10 @@ _SIZES = (
 )
 # Rotary models read these without declaring them.
 _ROTARY_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "head_dim")
+
+T = TypeVar("T")
+# As with its files, a project that is read anew asks anew.
+_answers = weakref.WeakKeyDictionary[ProjectView, dict[Hashable, Any]]()
 
 
 class Architecture(Params):
@@ -254,7 +260,9 @@ def _recipes_skeleton(recipe: Recipe, vocab_size: int | None = None) -> Any:
     if recipe.model.parent:
         return None
     if recipe.model.source:
-        return _pretrained_skeleton(recipe)
+        model = recipe.model
+        question = (model.source, model.revision, model.trust_remote_code, head_of(recipe))
+        return _once(recipe, question, lambda: _pretrained_skeleton(recipe))
     try:
         vocab_size = vocab_size or recipe.tokenizer.vocab_size or DEFAULT_VOCAB_SIZE
         unknown_yet = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
@@ -262,6 +270,14 @@ def _recipes_skeleton(recipe: Recipe, vocab_size: int | None = None) -> Any:
     except KeyProblems as error:
         problems = [recipe.problem(f"model.{key}", text) for key, text in error.problems.items()]
         raise InputError("\n".join(problems)) from None
+
+
+def _once(recipe: Recipe, question: Hashable, answer: Callable[[], T]) -> T:
+    """Checks and estimates ask the same many times, and each answer takes requests to the hub."""
+    known = _answers.setdefault(recipe.project, {})
+    if question not in known:
+        known[question] = answer()
+    return known[question]
 
 
 def _pretrained_skeleton(recipe: Recipe) -> Any:
@@ -314,8 +330,9 @@ def _vocab_size(recipe: Recipe) -> int | None:
 
 
 def _whole_model(recipe: Recipe, key: pretrained.Key) -> Path | pretrained.Pretrained:
+    question = (repr(pretrained.locate(recipe, key)), recipe.model.trust_remote_code)
     try:
-        return pretrained.locate_whole_model(recipe, key)
+        return _once(recipe, question, lambda: pretrained.locate_whole_model(recipe, key))
     except InputError as error:
         raise recipe.error(key, f"can't be used: {error}") from None
 

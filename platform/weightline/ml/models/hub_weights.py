@@ -1,7 +1,6 @@
 """Brings a file of weights into the hub's cache, however often its download is cut."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from weightline.base.hashing import file_sha256
 from weightline.base.transferred import count_transferred
-from weightline.store.web import download_from_hub
+from weightline.store.web import as_sha256, download_from_hub, http_status
 
 PATIENCE_SECONDS = 600.0
 """For how long a hub that has answered before may send nothing."""
@@ -36,14 +35,9 @@ def fetch_weights(name: str, file: str, snapshot: Path) -> None:
 def is_hub_outage(error: BaseException) -> bool:
     from huggingface_hub.utils import httpx
 
-    if status := status_of(error):
+    if status := http_status(error):
         return status in (408, 429) or status >= 500
     return any(isinstance(each, httpx.TransportError) for each in (error, error.__cause__))
-
-
-def status_of(error: BaseException) -> int | None:
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    return getattr(response, "status_code", None)
 
 
 def _fetch(name: str, file: str, snapshot: Path) -> None:
@@ -56,8 +50,8 @@ def _fetch(name: str, file: str, snapshot: Path) -> None:
 
     url = hf_hub_url(name, file, revision=snapshot.name)
     remote = get_hf_file_metadata(url)
-    sha256, size = remote.etag or "", remote.size or 0
-    if re.fullmatch("[0-9a-f]{64}", sha256) and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+    sha256, size = as_sha256(remote.etag), remote.size or 0
+    if sha256 and 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
         blob = snapshot.parents[1] / "blobs" / sha256
         blob.parent.mkdir(exist_ok=True)
         partial = blob.with_suffix(_PARTIAL)

@@ -31,10 +31,11 @@ from weightline.ml.models.files import (
     model_fault,
     needed_files,
 )
-from weightline.ml.models.hub_weights import fetch_weights, is_hub_outage, status_of
+from weightline.ml.models.hub_weights import fetch_weights, is_hub_outage
 from weightline.recipe.model import recipe_reference
 from weightline.recipe.recipe import Recipe
 from weightline.store.manifest import StoredFile
+from weightline.store.web import http_status
 
 Key = Literal["model.from", "tokenizer.from"]
 
@@ -234,9 +235,10 @@ class HubFiles:
         """Without a network, the cache's files are all there is."""
         if (listed := self._listed) is None:
             return
-        known = [name for name in (*_USUAL_NAMES, *listed) if "/" not in name]
+        known = [name for name in listed or _USUAL_NAMES if "/" not in name]
         for pattern in patterns:
-            for file in sorted({*fnmatch.filter(known, pattern)} if "*" in pattern else {pattern}):
+            # Without a listing, only asking for a file shows whether it is there.
+            for file in fnmatch.filter(known, pattern) if listed or "*" in pattern else [pattern]:
                 self.fetch(file)
 
     def has(self, file: str) -> bool:
@@ -245,6 +247,8 @@ class HubFiles:
 
         if (is_cached := (self.folder / file).exists()) or self._listed is None:
             return is_cached
+        if self._listed:
+            return file in self._listed
         try:
             get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.commit))
         except errors.HfHubHTTPError as error:
@@ -278,7 +282,7 @@ class HubFiles:
                 return Path(hf_hub_download(self.name, file, revision=revision))
             except errors.EntryNotFoundError as error:
                 # Without an answer, the cache may still hold the next one.
-                if not _is_missing(error) and status_of(error):
+                if not _is_missing(error) and http_status(error):
                     raise
                 failures.append(error)
         raise failures[0]
@@ -308,7 +312,7 @@ def hub_errors(source: Pretrained) -> Iterator[None]:
         refusals = errors.HfHubHTTPError | errors.LocalEntryNotFoundError | ConnectionError
         if not (isinstance(error, refusals) or is_hub_outage(error)):
             raise
-        if status_of(error) in (401, 403, 404):
+        if http_status(error) in (401, 403, 404):
             raise InputError(
                 f"{name} is neither a folder nor a model on the hub. "
                 "Check the name and revision; a private model needs HF_TOKEN."
@@ -404,4 +408,4 @@ def _start_fault(recipe: Recipe, folder: Path) -> str | None:
 
 def _is_missing(error: Exception) -> bool:
     """A mirror's 404 lacks the hub's own header, and is then reported as a lost connection."""
-    return status_of(error) == 404
+    return http_status(error) == 404

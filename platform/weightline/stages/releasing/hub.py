@@ -25,6 +25,7 @@ from weightline.ml.export.card import CARD_FILE, Title, is_unedited
 from weightline.ml.export.published import left_over, rewritten_files
 from weightline.recipe.recipe import Recipe
 from weightline.recipe.release import HubRepo
+from weightline.store.web import http_status
 
 _REPO_KEY = "release.hub.repo"
 _CARD_BESIDE_README = "MODEL_CARD.md"
@@ -127,7 +128,7 @@ class Hub:
                     f"({full[0].strip()[:200].rstrip('.')}). Free some or raise the quota, then "
                     f"run again. {_WITHOUT_A_RELEASE}"
                 ) from None
-            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            if http_status(error) in (401, 403):
                 raise InputError(
                     f"{self._subject}, but the hub refuses the token. "
                     "Set HF_TOKEN to one that may write there."

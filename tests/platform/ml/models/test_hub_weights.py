@@ -26,6 +26,7 @@ class StandIn(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, name = self.server, self.path.rpartition("/")[2]
+        hub.asked.append(name)
         body = {"config.json": b"{}", SHARD: WEIGHTS}.get(name, b"")
         headers = {"X-Repo-Commit": "c0" * 20, "ETag": hashlib.sha256(body).hexdigest()}
         status, fault = 200 if body else 404, None
@@ -56,6 +57,7 @@ def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as hub:
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         hub.faults, hub.starts, hub.has_ranges, hub.xet = [], [], True, {}
+        hub.asked = []
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
@@ -113,6 +115,18 @@ def test_a_download_that_never_gets_further_is_given_up(hub, monkeypatch):
 
     with pytest.raises(StoreUnavailable):
         fetch()
+
+
+@pytest.mark.parametrize("listing", [["config.json", SHARD], []])
+def test_only_without_a_listing_is_the_hub_asked_for_files_that_it_lacks(hub, monkeypatch, listing):
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: listing)
+    files = HubFiles("lab/big", None)
+
+    files.fetch_matching([SHARD, "vocab.txt", "*.model"])
+
+    assert (files.folder / SHARD).exists() and not files.has("merges.txt")
+    lacking = {"vocab.txt", "spiece.model", "merges.txt"}
+    assert lacking & set(hub.asked) == (set() if listing else lacking)
 
 
 def test_a_refusal_is_not_waited_for(hub):

@@ -12,9 +12,9 @@ from weightline.ml.data.sources.local import is_litter, natural_order
 from weightline.recipe.data import HubDataset
 from weightline.store.manifest import StoredFile
 from weightline.store.storage import in_parallel
+from weightline.store.web import as_sha256, http_status
 
 _NOT_DATA = {"README.md", "config.json", "dataset_info.json", "dataset_infos.json"}
-_SHA256 = re.compile("[0-9a-f]{64}")
 # A split of many files lies in several parts, and one that the hub cut short is `partial-`.
 _IN_A_COPY = re.compile(
     r"(?P<config>[^/]+)/(?P<cut>partial[-/])?(?P<split>[^/]+?)(-part\d+)?/\d{4,}\.parquet"
@@ -87,10 +87,10 @@ def _sha256(dataset: HubDataset, file: Any) -> str | None:
     """A gated set's listing may mask it. The file itself tells whoever may read it."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-    if not file.lfs or _SHA256.fullmatch(file.lfs.sha256):
+    if not file.lfs or as_sha256(file.lfs.sha256):
         return file.lfs.sha256 if file.lfs else None
     url = hf_hub_url(dataset.name, file.path, repo_type="dataset", revision=dataset.revision)
-    if not _SHA256.fullmatch(sha256 := get_hf_file_metadata(url).etag or ""):
+    if not (sha256 := as_sha256(get_hf_file_metadata(url).etag)):
         raise _gated(dataset)
     return sha256
 
@@ -188,7 +188,7 @@ def _hub(dataset: HubDataset) -> Iterator[Any]:
     except FileNotFoundError:
         raise InputError(f"{dataset.name} has no data files. Check its name and config.") from None
     except Exception as error:  # The client lets its transport's errors through.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        if http_status(error) in (401, 403):
             raise InputError(
                 f"The hub refuses access to {dataset.name}. Set HF_TOKEN to a token that may read "
                 "it. A fine-grained one needs a permission for gated repositories."
