@@ -39,7 +39,7 @@ from weightline.ml.models.files import (
 )
 from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.loading import WrongWeights, is_stock, quietly, some_of
-from weightline.ml.models.on_disk import load_on_disk
+from weightline.ml.models.on_disk import ProductsInFloat32, load_on_disk
 from weightline.ml.models.parts import in_tower
 from weightline.ml.models.probe import PROBE_FILE, compare_with_probe, record_probe
 from weightline.ml.models.restore import restore
@@ -51,6 +51,7 @@ from weightline.store.manifest import Metrics, StoredFile
 _ADAPTER_FOLDER = "adapter"
 _REWRITTEN = {"config.json", "generation_config.json", CARD_FILE}
 _MUCH_ROUNDING = 0.5
+_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def export(work: BuildContext, trust_remote_code: bool, source: Source | None) -> Metrics:
@@ -134,8 +135,12 @@ def _link_processor(staged: Path, folder: Path) -> None:
 
 
 def _probe_of(trained: Path, work: BuildContext, trust_remote_code: bool) -> dict[str, Any]:
-    model = _load_checked(trained, work, trust_remote_code)
-    return record_probe(model, model.get_input_embeddings().weight.shape[0])
+    return _recorded(_load_checked(trained, work, trust_remote_code))
+
+
+def _recorded(model: Any) -> dict[str, Any]:
+    with ProductsInFloat32():
+        return record_probe(model, model.get_input_embeddings().weight.shape[0])
 
 
 def _finish(
@@ -279,12 +284,15 @@ def _load_checked(
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype in _PRECISIONS and tensor.numel():  # A NaN anywhere is both of its extremes.
+        return all(extreme.isfinite() for extreme in tensor.aminmax())
     return all(piece.isfinite().all() for piece in in_pieces(tensor))
 
 
 def _check_logits(model: Any, probe: Mapping[str, torch.Tensor]) -> float:
     """Return the largest difference from the trained model's logits."""
-    found = compare_with_probe(model, probe)
+    with ProductsInFloat32():
+        found = compare_with_probe(model, probe)
     if not found.agrees:
         raise _refusal(
             f"its logits differ from the trained model's by {found.error:.3g}, where rounding "
@@ -301,17 +309,19 @@ def _check_rounded(model: Any, trained: Any, probe: Mapping[str, torch.Tensor]) 
     """
     before_rounding = _check_logits(trained, probe)
     ours = model.state_dict()
-    precisions = (torch.float32, torch.bfloat16, torch.float16)
     wrong = [
         name
         for name, exact in trained.state_dict().items()
         if not in_tower(name)
-        if name not in ours
-        or not any(torch.equal(ours[name], exact.to(p).to(ours[name].dtype)) for p in precisions)
+        if name not in ours or not _is_rounded(rows_of(ours[name]), rows_of(exact))
     ]
     if wrong:
         raise _refusal(f"{some_of(wrong)} differ from the trained weights by more than rounding.")
     return before_rounding
+
+
+def _is_rounded(ours: torch.Tensor, exact: torch.Tensor) -> bool:
+    return any(torch.equal(ours, exact.to(each).to(ours.dtype)) for each in _PRECISIONS)
 
 
 def _as_own_class(model: Any, folder: Path, work: BuildContext) -> Any:
@@ -323,7 +333,7 @@ def _as_own_class(model: Any, folder: Path, work: BuildContext) -> Any:
     if own is None or own.config_class is type(model.config):
         return model
     whole = _load_checked(folder, work, trust_remote_code=False, model_class=own)
-    _check_logits(whole, record_probe(model, model.get_input_embeddings().weight.shape[0]))
+    _check_logits(whole, _recorded(model))
     return whole
 
 

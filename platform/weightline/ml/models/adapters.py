@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft.tuners import lora
 from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.pytorch_utils import Conv1D
@@ -22,7 +23,7 @@ from weightline.ml.models.on_disk import load_on_disk
 from weightline.ml.models.parts import in_experts
 from weightline.ml.models.restore import restore
 from weightline.ml.models.shards import Shards
-from weightline.ml.models.stored_tensor import Scratch, rows_of
+from weightline.ml.models.stored_tensor import Scratch, StoredTensor, rows_of
 from weightline.ml.models.writing import write_model
 
 
@@ -79,7 +80,7 @@ def merge_into_base(adapter: Path, base: Path, trust_remote_code: bool, scratch:
 
 @contextlib.contextmanager
 def _temporary_scratch(scratch: Path, advance: Callable[[], None]) -> Iterator[Scratch]:
-    """It comes to hold a copy of nearly the whole model, and the next step needs that room."""
+    """It may come to hold a copy of nearly the whole model, and the next step needs that room."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         yield Scratch(Path(folder), advance)
 
@@ -96,19 +97,34 @@ def _save_merged(base: Any, adapter: Path, folder: Path) -> None:
 
 
 def _merged(base: Any, adapter: Path) -> Any:
-    head = output_layer(base)
-    was_tied = head.weight is base.get_input_embeddings().weight
+    head, embedding = output_layer(base), base.get_input_embeddings()
+    was_tied = head.weight is embedding.weight
     adapted = _with_adapter(base, adapter)
-    if was_tied:  # Or a change to one of the two would be merged into both.
+    is_wrapped = output_layer(base) is not head or base.get_input_embeddings() is not embedding
+    if was_tied and is_wrapped:  # Or a change to one of the two would be merged into both.
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    for layer in adapted.modules():
+        if type(layer) is lora.Linear:
+            _merge_when_read(layer, adapted.active_adapter)
     model = adapted.merge_and_unload()
     if was_tied:
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        if still_equal := torch.equal(head.weight, embedding.weight):
+        if still_equal := head.weight is embedding.weight or torch.equal(
+            head.weight, embedding.weight
+        ):
             head.weight = embedding.weight
         for config in (model.config, model.config.get_text_config()):
             config.tie_word_embeddings = still_equal
     return model
+
+
+def _merge_when_read(layer: Any, name: str) -> None:
+    """PEFT would merge at once, and so write nearly the whole model to scratch first."""
+    weight = layer.get_base_layer().weight
+    is_plain = name in layer.lora_A and name not in layer.lora_variant and not layer.lora_bias[name]
+    if is_plain and isinstance(weight, StoredTensor):
+        weight.data = weight.changed(lambda values: values.add_(layer.get_delta_weight(name)))
+        layer.merged_adapters.append(name)
 
 
 def _with_adapter(base: Any, adapter: Path) -> Any:

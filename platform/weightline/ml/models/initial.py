@@ -27,7 +27,7 @@ from weightline.ml.models.files import (
 )
 from weightline.ml.models.heads import NEW_HEAD, WRITES_NO_TEXT, has_score_head
 from weightline.ml.models.loading import WrongWeights, quietly
-from weightline.ml.models.on_disk import load_on_disk
+from weightline.ml.models.on_disk import ProductsInFloat32, load_on_disk
 from weightline.ml.models.parts import EMBEDDING, HEAD
 from weightline.ml.models.pretrained import ROLE, Pretrained, fetch_pretrained
 from weightline.ml.models.probe import PROBE_FILE, record_probe
@@ -125,7 +125,8 @@ def _with_score_head(model: Any, seed: int, folder: Path, work: BuildContext) ->
 def write_probe(model: Any, work: BuildContext) -> None:
     """It shows that the model runs, and is what an export without training is checked against."""
     try:
-        probe = record_probe(model.eval(), _vocab_size(work.inputs["tokenizer"].manifest))
+        with ProductsInFloat32():
+            probe = record_probe(model.eval(), _vocab_size(work.inputs["tokenizer"].manifest))
     except (RuntimeError, ValueError, IndexError) as error:
         raise InputError(
             f"The model fails on its first batch: {error}. Check the recipe's model section."

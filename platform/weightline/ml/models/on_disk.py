@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import linear
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from weightline.base.heap import return_freed_memory
 from weightline.ml.models.loading import load_model
-from weightline.ml.models.stored_tensor import Scratch, left_in_files
+from weightline.ml.models.stored_tensor import Scratch, left_in_files, rows_of
+
+_16_BITS = (torch.bfloat16, torch.float16)
+_NUMBERS_IN_CACHE = 200_000
 
 
 def load_on_disk(folder: Path, scratch: Scratch, **options: Any) -> Any:
@@ -30,6 +35,23 @@ def load_on_disk(folder: Path, scratch: Scratch, **options: Any) -> Any:
         if not _is_quantized(folder):  # Its kernels need the very memory, as the hub's do.
             stack.enter_context(left_in_files(scratch))
         return load_model(folder, **options, use_kernels=False).requires_grad_(False)
+
+
+class ProductsInFloat32(TorchFunctionMode):
+    """Within it, a linear layer of 16 bits sums in float32 and then rounds, as its kernel would.
+
+    Most CPUs have no such instructions, and there the kernel takes several times as long.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not linear or kwargs or args[1].ndim != 2 or args[1].dtype not in _16_BITS:
+            return func(*args, **kwargs or {})
+        inputs, weight, bias = (*args, None)[:3]
+        if inputs.dtype != weight.dtype:
+            return func(*args)
+        exact, rows = inputs.float(), max(1, _NUMBERS_IN_CACHE // max(1, weight.shape[1]))
+        sums = torch.cat([linear(exact, each.float()) for each in rows_of(weight).split(rows)], -1)
+        return (sums if bias is None else sums.add_(bias)).to(weight.dtype)
 
 
 def _is_quantized(folder: Path) -> bool:

@@ -101,6 +101,11 @@ class StoredTensor(torch.Tensor):
             return torch.empty(0, *self.shape[1:], dtype=self.dtype)
         return self._load(rows).contiguous()
 
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "StoredTensor":
+        """Worked out at each read, so that nothing is written. `change` keeps shape and type."""
+        read = self._values.read
+        return StoredTensor(self, lambda rows: change(read(...))[rows], self._scratch)
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()

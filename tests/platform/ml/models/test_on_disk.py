@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save, save_file
 from support.families import FAMILIES, save_family
 from weightline.ml.models.adapters import merge_into_base
 from weightline.ml.models.loading import load_model
-from weightline.ml.models.on_disk import load_on_disk
+from weightline.ml.models.on_disk import ProductsInFloat32, load_on_disk
 from weightline.ml.models.probe import record_probe
 from weightline.ml.models.stored_tensor import Scratch, StoredTensor, read_rows
 from weightline.ml.models.tensor_file import write_file
@@ -34,6 +34,7 @@ def test_it_gives_the_very_logits_and_holds_no_matrix(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "lora"),
     [
+        ("Llama 3", {"use_rslora": True}),
         ("Llama 3", {"use_dora": True}),
         ("Llama 3", {"modules_to_save": ["lm_head"], "trainable_token_indices": [3, 9]}),
         ("Qwen3 MoE", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
@@ -57,6 +58,30 @@ def test_a_merge_gives_the_bytes_of_pefts_own_and_leaves_the_base_alone(family, 
     assert (merged / "model.safetensors").read_bytes() != before
     assert (base / "model.safetensors").read_bytes() == before
     assert not list(tmp_path.rglob("*.tensor"))
+
+
+def test_a_plain_merge_writes_no_weight_to_scratch(tmp_path, monkeypatch):
+    base, adapter = save_family("Llama 3", tmp_path / "base"), tmp_path / "adapter"
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(load_model(base, dtype="auto"), config).save_pretrained(adapter)
+    monkeypatch.setattr(Scratch, "write", lambda *_: pytest.fail("it was written"))
+
+    merged = merge_into_base(adapter, base, False, tmp_path)
+
+    assert (merged / "model.safetensors").read_bytes() != (base / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bias", [False, True])
+def test_products_in_float32_are_the_layers_own_within_one_rounding(dtype, bias):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(700, 600, bias, dtype=dtype).requires_grad_(False)
+    inputs = torch.randn(2, 3, 700, dtype=dtype)
+
+    with ProductsInFloat32():
+        found = layer(inputs)
+
+    torch.testing.assert_close(found, layer(inputs), rtol=torch.finfo(dtype).eps, atol=1e-5)
 
 
 def assign(tensor):
