@@ -4,7 +4,7 @@
 time from the end of a step until its save lets the training go on. The last save also makes the
 artifact, and is left out. The baseline writes the same tensors as transformers' Trainer does, and
 then has s3fs `put` them. A second figure, without a target, adds the time by which the following
-steps were slower: they share this machine's cores with the upload, the link and the server.
+steps were slower: they share the cores with the write, the upload, the link and the server.
 
 That checkpoint is then stored as a node's agent does, and fetched into an empty cache as a resuming
 rank does, with SHA-256 both ways. The baseline is s3fs's `put` and `get` with their defaults, file
@@ -38,7 +38,7 @@ _STORE = f"s3://{s3.BUCKET}/store"
 def measure(bench: Bench) -> Iterator[Figure]:
     with s3.server(bench.folder) as direct, s3.throttled(direct) as slow:
         # Each upload is over before the next save, on a CPU at least.
-        saves, every = (1, 3) if bench.quick else (5, 15)
+        saves, every = (1, 3) if bench.quick else (3, 15)
         key = _train(bench, slow, saves, every)
         store = Store(_STORE, {"endpoint_url": direct})
         checkpoint = Checkpoints(store, key, 1).complete()[-1]
@@ -49,12 +49,12 @@ def measure(bench: Bench) -> Iterator[Figure]:
         events = s3.events(store, key)
         foreground = [_save_in_the_foreground(bench, folder, slow) for _ in range(saves)]
         stalls = list(zip(_stalls(events), foreground, strict=True))
-        yield Figure(f"stall per checkpoint ({what})", baseline, stalls, at_most=0.1)
+        yield Figure(f"stall per checkpoint ({what})", baseline, stalls, at_most=0.03)
         losses = list(zip(_time_lost(events, every), foreground, strict=True))
         yield Figure("the same, with the slower steps during its upload", baseline, losses)
 
-        yield from _transfers(bench, checkpoint, folder, s3.LINK, slow, repeats=2)
-        yield from _transfers(bench, checkpoint, folder, "bare loopback", direct, repeats=3)
+        yield from _transfers(bench, checkpoint, folder, s3.LINK, slow, repeats=1)
+        yield from _transfers(bench, checkpoint, folder, "bare loopback", direct, repeats=2)
 
 
 def _train(bench: Bench, address: str, saves: int, every: int) -> str:

@@ -1,6 +1,8 @@
 """The trainers that `throughput` compares with. Each prints the time at which each step ended.
 
-python -m benchmarks.other_trainers loop|tuned-loop|trainer MODEL_FOLDER BATCHES.npy
+python -m benchmarks.other_trainers tuned-loop|trainer MODEL_FOLDER BATCHES.npy
+
+Both compute as weightline does there: in float32 on CPUs, and in bf16 with TF32 on a GPU.
 """
 
 import json
@@ -25,8 +27,14 @@ def now() -> float:
     return time.time()
 
 
-def loop(model: Any, batches: torch.Tensor) -> list[float]:
-    """No schedule and no log, with every batch on the device already."""
+def tuned_loop(model: Any, batches: torch.Tensor) -> list[float]:
+    """No schedule and no log, with every batch on the device already.
+
+    It has our speed-ups, so that they can't hide what our bookkeeping costs.
+    """
+    if not ON_GPU:
+        keep_freed_memory()
+    slice_loss(model)
     device, ended = "cuda" if ON_GPU else "cpu", []
     optimizer = torch.optim.AdamW(model.to(device).train().parameters(), fused=True)
     for batch in batches.to(device):
@@ -40,14 +48,6 @@ def loop(model: Any, batches: torch.Tensor) -> list[float]:
     return ended
 
 
-def tuned_loop(model: Any, batches: torch.Tensor) -> list[float]:
-    """With our speed-ups, so that they can't hide what our bookkeeping costs."""
-    if not ON_GPU:
-        keep_freed_memory()
-    slice_loss(model)
-    return loop(model, batches)
-
-
 def trainer(model: Any, batches: torch.Tensor) -> list[float]:
     ended = []
 
@@ -58,7 +58,10 @@ def trainer(model: Any, batches: torch.Tensor) -> list[float]:
     rows = [{"input_ids": row, "labels": row} for row in batches.flatten(0, 1)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
-            folder, max_steps=len(batches), per_device_train_batch_size=batches.shape[1]
+            folder,
+            max_steps=len(batches),
+            per_device_train_batch_size=batches.shape[1],
+            bf16=ON_GPU,
         )
         Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
     return ended
@@ -66,6 +69,7 @@ def trainer(model: Any, batches: torch.Tensor) -> list[float]:
 
 if __name__ == "__main__":
     name, model_folder, batch_file = sys.argv[1:]
-    train = {"loop": loop, "tuned-loop": tuned_loop, "trainer": trainer}[name]
+    train = {"tuned-loop": tuned_loop, "trainer": trainer}[name]
+    torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
     initial = AutoModelForCausalLM.from_pretrained(model_folder)
     print(json.dumps(train(initial, torch.from_numpy(np.load(batch_file)))))

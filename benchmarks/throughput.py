@@ -1,10 +1,12 @@
 """Steady tokens per second of `weightline run`, against a bare loop and against Trainer.
 
-All start from the same weights and get the same batches, each in a new process. The rate is by the
-clock, from the end of the warm-up steps to the end of the last. weightline logs every step to
-MLflow meanwhile, and its supervisor and agent share the processor with the training.
+All start from the same weights, get the same batches and compute at the same precision, each in a
+new process. The rate is by the clock, from the end of the warm-up steps to the end of the last.
+weightline logs every step to MLflow meanwhile, and its supervisor and agent share the processor
+with the training. On CPUs the warm-up is long enough for MLflow to be imported.
 """
 
+import collections
 import itertools
 import json
 from collections.abc import Iterator
@@ -22,19 +24,14 @@ from weightline.ml.data.pretraining.samples import TrainingSamples
 from weightline.store.cache import FileCache
 
 _SEED = 42
-_ROUNDS = 3
 _OTHERS = {
-    "loop": "a bare loop",
     "tuned-loop": "a bare loop with our loss and allocator",
-    "trainer": "`Trainer`",
+    "trainer": "`Trainer`, at the same precision",
 }
-# What is compared with what, and the target.
-_COMPARISONS = (
-    ("AdamW", "loop", 0.97),
-    ("AdamW", "tuned-loop", None),
-    ("defaults", "trainer", 1.15),
-    ("compiled", "trainer", 1.15),
-)
+# What is compared with what, the target, and in how many rounds.
+_COMPARISONS = (("AdamW", "tuned-loop", 0.97, 3), ("AdamW", "trainer", 1.0, 2))
+# On two cores, these would take longer than all the rest.
+_ONLY_ON_GPU = (("defaults", "trainer", 1.15, 2), ("compiled", "trainer", 1.15, 2))
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Size:
     steps: int
 
 
-_ON_CPU = (Size("1M", 2, 2048, 128, 16, 20, 120), Size("30M", 7, 16_384, 256, 8, 2, 7))
+_ON_CPU = (Size("1M", 2, 2048, 128, 16, 50, 120), Size("30M", 7, 16_384, 256, 4, 4, 10))
 _ON_GPU = (Size("1M", 2, 2048, 1024, 64, 50, 550), Size("30M", 7, 16_384, 1024, 64, 20, 220))
 _QUICK = (Size("tiny", 1, 512, 32, 4, 2, 6),)
 
@@ -56,13 +53,16 @@ _QUICK = (Size("tiny", 1, 512, 32, 4, 2, 6),)
 def measure(bench: Bench) -> Iterator[Figure]:
     for size in _QUICK if bench.quick else _ON_GPU if bench.gpu else _ON_CPU:
         race = _Race(bench, size)
-        comparisons = _COMPARISONS[:-1] if bench.quick else _COMPARISONS
-        rates: dict[str, list[float]] = {name: [] for each in comparisons for name in each[:2]}
-        for number in range(1 if bench.quick else _ROUNDS):
-            for name in reversed(rates) if number % 2 else rates:
+        comparisons = _COMPARISONS + _ONLY_ON_GPU * (bench.gpu and not bench.quick)
+        rates: dict[str, list[float]] = collections.defaultdict(list)
+        for number in range(1 if bench.quick else max(each[3] for each in comparisons)):
+            due = dict.fromkeys(
+                name for each in comparisons if number < each[3] for name in each[:2]
+            )
+            for name in reversed(due) if number % 2 else due:
                 rates[name].append(race.tokens_per_second(name))
-        for ours, theirs, target in comparisons:
-            pairs = list(zip(rates[ours], rates[theirs], strict=True))
+        for ours, theirs, target, _ in comparisons:
+            pairs = list(zip(rates[ours], rates[theirs], strict=False))
             what = f"training {size.name} parameters, {ours}"
             yield Figure(what, _OTHERS[theirs], pairs, "tokens/s", at_least=target)
 
