@@ -28,6 +28,7 @@ from weightline.tracking.training import (
 )
 
 _POLL_SECONDS = 2.0
+_MOST_POLLS_APART = 5
 WAIT_SECONDS = 30.0
 """The longest that a caller waits. It has room to import MLflow and create its database."""
 _MIRROR_REST_SECONDS = 60.0
@@ -168,7 +169,10 @@ class _Relay:
             if earlier:
                 earlier.join()
             ended: Ended = {}
-            while until and not until.wait(_POLL_SECONDS):
+            polls_apart = 1
+            while until and not until.wait(polls_apart * _POLL_SECONDS):
+                # A batch costs the same however small, and a local training's threads wait for it.
+                polls_apart = min(2 * polls_apart, _MOST_POLLS_APART)
                 if not self._is_resting():
                     self._forward(key, live, ended)
             if live or not self._is_resting():
