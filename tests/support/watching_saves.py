@@ -94,7 +94,7 @@ def stop_during_a_write():
 def diverging_during_a_write():
     from transformers import Trainer
 
-    from weightline.ml.train.sharded_state import ShardedState
+    from weightline.ml.train.background_write import BackgroundWrite
 
     diverged, waits = [], threading.Event()
 
@@ -109,7 +109,7 @@ def diverging_during_a_write():
 
     with (
         _around(Trainer, "training_step", training_step),
-        _around(ShardedState, "wait", wait),
+        _around(BackgroundWrite, "wait", wait),
         _writing_only_after(waits),
     ):
         yield

@@ -1,6 +1,7 @@
 """A training from start to finish, the same for every objective and strategy."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 from transformers.trainer_callback import PrinterCallback
@@ -8,6 +9,7 @@ from transformers.trainer_callback import PrinterCallback
 from weightline.base.errors import Diverged, InputError
 from weightline.job.build_context import BuildContext
 from weightline.job.node import StoppedEarly
+from weightline.ml.models.loading import is_stock
 from weightline.ml.train.callbacks.checkpoint import (
     CheckpointHandover,
     ResumedFiles,
@@ -25,6 +27,7 @@ from weightline.ml.train.lora import add_dropout, train_only_token_rows
 from weightline.ml.train.muon import make_muon
 from weightline.ml.train.random_state import NewRandomState
 from weightline.ml.train.rank_agreement import Peers, measure_all_reduce
+from weightline.ml.train.resumed_weights import restore_weights
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.setup import Setup, Trainable, dimensions_of_start
 from weightline.ml.train.speed_ups.compiling import keep_from_trainer
@@ -33,6 +36,7 @@ from weightline.ml.train.speed_ups.liger import has_liger
 from weightline.ml.train.strategies.launch import start_strategy, verify_strategy
 from weightline.ml.train.strategies.zero_resharding import reshard_when_loading
 from weightline.ml.train.strategies.zero_saves import ZeroSaves
+from weightline.ml.train.trainer_internals import look_for_lomo_once, take_over_loading
 from weightline.ml.train.workload import RanAs, recomputes
 from weightline.recipe.train import MUON
 from weightline.store.checkpoints import COPIED
@@ -83,6 +87,9 @@ def train(
             trainer.train(resume_from_checkpoint=str(resume_folder) if resumed else None)
         except Diverged:  # All ranks raise it, so the last good save can still be finished.
             handover.wait()
+            raise
+        except Exception:
+            handover.finish_own_write()
             raise
         if trainer.state.global_step < params.max_steps:
             raise StoppedEarly(f"saved at step {trainer.state.global_step}")
@@ -140,6 +147,7 @@ def _prepared_trainer(setup: Setup) -> Any:
     if uses_muon := setup.arguments.get("optim") == MUON:  # The trainer doesn't know the name.
         del setup.arguments["optim"]
     keep_from_trainer(setup)
+    look_for_lomo_once()
     try:
         trainer = setup.objective.make_trainer(setup)
         add_dropout(trainer, params.lora)
@@ -151,6 +159,8 @@ def _prepared_trainer(setup: Setup) -> Any:
         train_only_token_rows(trainer, params.lora, params.token_rows)
     speed_up_layers(trainer, setup)
     setup.apply_strategy(trainer)
+    if setup.options.strategy == "ddp" and is_stock(trainer.model):  # An adapter's is PEFT's.
+        take_over_loading(trainer, partial(restore_weights, trainer.model, params.loading))
     if uses_muon:
         trainer.optimizer = make_muon(trainer)
     return trainer

@@ -3,9 +3,7 @@
 The trainer still writes its own small files: its state, the random state and the loss scaler.
 """
 
-import contextvars
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from weightline.ml.models.files import MODEL_SHARDS, link_code
 from weightline.ml.models.loading import some_of
 from weightline.ml.models.shards import Shards, copy_own_shards, is_shard
 from weightline.ml.models.writing import tensors_to_save, write_config, write_model
+from weightline.ml.train.background_write import BackgroundWrite
 from weightline.ml.train.rank_agreement import new_cpu_group
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.strategies.choice import is_last
@@ -37,17 +36,16 @@ _WHOLE_OPTIMIZER_RENAMED = "whole_optimizer.bin"
 class ShardedState:
     """Every rank makes the same calls. At most one save is being written."""
 
-    def __init__(self, trainer: Any, setup: Setup) -> None:
+    def __init__(self, trainer: Any, setup: Setup, background: BackgroundWrite) -> None:
         self._trainer, self._work, self._is_lora = trainer, setup.work, bool(setup.params.lora)
         self._advance = setup.work.report.advance
         self._group = new_cpu_group()  # The training's own collectives go on meanwhile.
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._background = background
         take_over_state_files(trainer, self._load)
 
     def save_in_background(self, folder: Path, when_written: Callable[[], None]) -> None:
         """It returns once this rank's part is copied to host memory."""
-        self.wait()
+        self._background.wait()
         weights = self._weights()
         parts = [
             copy_own_shards(weights, folder / MODEL_SHARDS),
@@ -66,21 +64,11 @@ class ShardedState:
                 part.write(self._group, self._advance)
             when_written()
 
-        # torch keeps its settings, such as that for checksums, in the context.
-        self._writing = self._thread.submit(contextvars.copy_context().run, write)
-
-    def raise_if_failed(self) -> None:
-        if self._writing and self._writing.done():
-            self.wait()
-
-    def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        self._background.start(write)
 
     def save_model(self, folder: Path) -> None:
         """Rank 0 writes an ordinary model or adapter in `model.dtype`, tensor by tensor."""
-        self.wait()
+        self._background.wait()
         is_first = self._work.rank_info.rank == 0
 
         def gathered(name: str, held: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """A training's checkpoints: which one it resumes, when it saves, and what becomes of a save.
 
-The trainer writes the files, or under FSDP each rank its own, and the node's agent uploads them.
+The large files are written in the background, except under ZeRO, and the node's agent uploads them.
 The last one is the artifact.
 """
 
+import contextlib
 import fnmatch
 import os
 import shutil
@@ -19,6 +20,7 @@ from weightline.base.errors import DamagedFile
 from weightline.job.build_context import BuildContext
 from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE, link_code
 from weightline.ml.models.probe import PROBE_FILE, record_probe
+from weightline.ml.train.background_write import BackgroundWrite
 from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.library_internals import attention_of, remove_autocast
 from weightline.ml.train.lora import normalise_adapter_config
@@ -26,6 +28,7 @@ from weightline.ml.train.random_state import without_unused_random_states
 from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.setup import Setup, resumable_every
 from weightline.ml.train.sharded_state import ShardedState, fetch_own_shards
+from weightline.ml.train.snapshots import Snapshots
 from weightline.ml.train.strategies.zero_resharding import fetch_zero_shards
 from weightline.recipe.compute import is_fsdp
 from weightline.store.cache import link_or_copy
@@ -182,11 +185,13 @@ class CheckpointHandover(TrainerCallback):
     ) -> None:
         self._trainer, self._setup = trainer, setup
         self._metrics, self._schedule = metrics, schedule
-        self._sharded = ShardedState(trainer, setup) if is_fsdp(setup.options.strategy) else None
+        self._background = background = BackgroundWrite()
+        strategy = setup.options.strategy
+        self._sharded = ShardedState(trainer, setup, background) if is_fsdp(strategy) else None
+        self._snapshots = Snapshots(trainer, setup.work, background) if strategy == "ddp" else None
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self._sharded:
-            self._sharded.raise_if_failed()
+        self._background.raise_if_failed()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, work = state.global_step, self._setup.work
@@ -202,14 +207,16 @@ class CheckpointHandover(TrainerCallback):
         )
         if self._sharded and not is_last:
             self._sharded.save_in_background(folder, lambda: self._hand_over(folder, save))
-            if control.should_training_stop:
-                self._sharded.wait()
+        elif self._snapshots and not is_last:
+            self._snapshots.write_in_background(lambda: self._hand_over(folder, save))
         else:
             if self._sharded and save.for_more_steps:
                 self._sharded.save_in_background(folder, lambda: None)
             if self._sharded:
                 self._sharded.save_model(folder)
             self._hand_over(folder, save, self._probe() if is_last else None)
+        if control.should_training_stop:
+            self.wait()
         totals[_PAUSE] = paused + self._metrics.charge("saves")
         self._schedule.restart_timer()
         work.report.advance()
@@ -225,8 +232,13 @@ class CheckpointHandover(TrainerCallback):
 
     def wait(self) -> None:
         """Until a save that is being written has gone to the agent."""
-        if self._sharded:
-            self._sharded.wait()
+        self._background.wait()
+
+    def finish_own_write(self) -> None:
+        """After this rank's error. A write under FSDP needs the others, which may never come."""
+        if self._snapshots:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                self.wait()
 
     def _hand_over(
         self, folder: Path, save: Save, probe: dict[str, torch.Tensor] | None = None
