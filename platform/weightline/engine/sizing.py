@@ -202,8 +202,11 @@ def requests_for(needs: Needs, layout: Layout, cluster: Cluster, room: Room | No
     for setting, name in _FIELDS.items():
         if _amount(layout, setting) or not (need := getattr(needs, setting)):
             continue
-        wanted = need if setting == "cpus" else math.ceil(need * _HEADROOM / _GIB) * _GIB
-        if room and (share := _share(room, layout, setting)):
+        share = room and _share(room, layout, setting)
+        optional = needs.optional_memory if setting == "memory" and share and need <= share else 0
+        gibibytes = math.ceil((need * _HEADROOM + optional) / _GIB)
+        wanted = need if setting == "cpus" else gibibytes * _GIB
+        if room and share:
             # Where nodes come and go, a larger one is worth waiting for only if it is needed.
             is_enough = setting == "cpus" or room.is_final or need <= share
             wanted = min(wanted, share) if is_enough else wanted
@@ -264,7 +267,8 @@ def _training_needs(known: Estimate, layout: Layout) -> Needs:
     # Without GPUs the rest follows the micro-batch, which may be smaller than planned.
     state = sum((known.memory_parts_gb or {}).get(part, 0) for part in _HELD_THROUGHOUT) * GB
     fixed = memory if layout.gpus_per_node else layout.processes_per_node * state
-    return Needs(cores_for(layout), memory, known.scratch_gb * GB, fixed * _SURE_SHARE, saved)
+    disk, snapshot = known.scratch_gb * GB, saved * (known.strategy == "ddp")
+    return Needs(cores_for(layout), memory, disk, fixed * _SURE_SHARE, saved, snapshot)
 
 
 def _seconds_to_save(known: Estimate) -> float:

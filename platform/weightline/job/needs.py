@@ -25,6 +25,8 @@ class Needs:
     least_memory: float = 0
     """With less it surely fails. Mapped files and caches are not part of it."""
     least_disk: float = 0
+    optional_memory: float = 0
+    """It is faster with so much more, which is asked for only where the nodes have it."""
 
 
 @dataclass(frozen=True)

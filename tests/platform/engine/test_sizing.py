@@ -118,6 +118,21 @@ def test_what_no_node_holds_is_refused_unless_nodes_may_be_added(empty_lab, monk
 
 
 @pytest.mark.parametrize("hangs", [False, True])
+def test_ddp_asks_for_a_checkpoints_copy_only_where_the_nodes_have_room(empty_lab, monkeypatch):
+    def asked(memory):
+        nodes_have(monkeypatch, memory)
+        size = sizes(empty_lab, KUBERNETES, strategy="ddp")["weights"]
+        assert not size.refusals
+        return size.derived.ranks.memory_bytes
+
+    roomy = asked("4000Gi")
+    known = estimate(Resolver(empty_lab.project, "tiny"), "tiny")
+    without = 1.25 * known.host_memory_gb * GB
+
+    assert roomy == pytest.approx(without + known.checkpoint_gb * GB, abs=GIB)
+    assert asked("1Gi") == pytest.approx(without, abs=GIB)
+
+
 def test_a_cluster_that_does_not_answer_is_asked_once_and_refuses_nothing(
     empty_lab, monkeypatch, hangs
 ):

@@ -7,6 +7,8 @@ import threading
 import time
 from pathlib import Path
 
+from weightline.base.host_memory import memory_groups
+
 # A kill that the job outlived for longer does not explain its end.
 _SECONDS_REMEMBERED = 30
 
@@ -36,15 +38,8 @@ class MemoryKills:
 
 def find_counter(root: Path = Path("/")) -> Path | None:
     """The file that counts kills in this process's cgroup, under version 1 or 2."""
+    names = ("memory.oom_control", "memory.events")
+    files = (group / name for group in memory_groups(root) for name in names)
     with contextlib.suppress(OSError):
-        groups, mounted = (root / "proc/self/cgroup").read_text(), root / "sys/fs/cgroup"
-        for pattern, folder, name in (
-            (r"^\d+:(?:.*,)?memory(?:,.*)?:/(.*)", mounted / "memory", "memory.oom_control"),
-            (r"^0::/(.*)", mounted, "memory.events"),
-        ):
-            if found := re.search(pattern, groups, re.MULTILINE):
-                # A container sees its group at the top, and a group may leave memory to a parent.
-                group = Path(found[1])
-                files = (folder / each / name for each in (group, *group.parents))
-                return next((file for file in files if file.exists()), None)
+        return next((file for file in files if file.exists()), None)
     return None
