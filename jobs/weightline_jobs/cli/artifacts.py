@@ -1,7 +1,6 @@
 """`weightline show`, `get` and `lineage`."""
 
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ import yaml
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
+from weightline.base.progress import Work, showing
 from weightline.base.units import format_bytes
 from weightline.engine.by_key import stored_ancestry
 from weightline.engine.lineage import chain_to, current_artifact, last_provider
@@ -44,6 +44,8 @@ Target = Annotated[
         help=f"Default: hf_export, the model. Or RECIPE@STEP. The stages: {options.STAGES}.",
     ),
 ]
+
+_PIECE_BYTES = 1 << 22
 
 
 def show(
@@ -129,6 +131,8 @@ def copy_out(project: Project, found: Found, destination: Path, force: bool) -> 
     wanted = {file.path: file.sha256 for file in manifest.files}
     wanted |= {name: hashlib.sha256(content).hexdigest() for name, content in rewritten.items()}
 
+    copied = Work("copying", sum(file.size for file in manifest.files), "bytes")
+
     def copy(file: StoredFile) -> None:
         path = destination / file.path
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -137,7 +141,9 @@ def copy_out(project: Project, found: Found, destination: Path, force: bool) -> 
             if file.path in rewritten:
                 partial.write_bytes(rewritten[file.path])
             else:
-                shutil.copyfile(cache.fetch(file), partial)
+                with cache.fetch(file).open("rb") as source, partial.open("wb") as target:
+                    while piece := source.read(_PIECE_BYTES):
+                        copied.advance(target.write(piece))
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -156,7 +162,8 @@ def copy_out(project: Project, found: Found, destination: Path, force: bool) -> 
                 f"{destination / earlier[0]} is of another model, and would be loaded with this "
                 "one. Choose another folder, or remove it with --force."
             )
-        in_parallel(copy, manifest.files)
+        with showing(copied):
+            in_parallel(copy, manifest.files)
         for name in earlier:
             (destination / name).unlink()
             say(f"Removed {destination / name}, which was of another model.")

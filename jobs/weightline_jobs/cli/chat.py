@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from weightline.base.progress import working
 from weightline.ml.models.heads import require_text_model
 from weightline_jobs.cli import options
 from weightline_jobs.cli.lookup import export_folder, find, trusts_its_code
@@ -41,7 +42,8 @@ def chat(
     with export_folder(project, found) as files:
         require_text_model(files, found.ref.recipe, "chat")
 
-        from weightline.ml.evaluate.chat import Chat
+        with working("loading the libraries"):
+            from weightline.ml.evaluate.chat import Chat
 
         model = Chat(
             files,

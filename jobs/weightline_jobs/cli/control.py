@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from weightline.base.errors import InputError, StoreError, suggest
+from weightline.base.progress import working
 from weightline.engine.parallel import Activity, activities, state_of
 from weightline.engine.partitions import cancellation_scope, label
 from weightline.engine.placement import Clusters
@@ -64,7 +65,8 @@ def logs(
             reader.read_up_to(activity.attempt)
         if not follow or time.monotonic() - busy_at > _SECONDS_BETWEEN_STAGES:
             break
-        time.sleep(1)
+        with working("waiting for more output"):
+            time.sleep(1)
     if as_json:
         joined = [each | {"output": "".join(each["output"])} for each in reader.attempts.values()]
         print_json({"attempts": joined, "whole": reader.is_whole})

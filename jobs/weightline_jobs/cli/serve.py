@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from weightline.base.errors import InputError
+from weightline.base.progress import working
 from weightline.engine.project import Project
 from weightline.ml.evaluate.precision import precision_of
 from weightline.ml.models.heads import require_text_model
@@ -74,7 +75,8 @@ def serve(
                 status_line.rest()  # vLLM prints its own progress, from another process.
                 vllm_server.serve(files, name, port, announce, trust_remote_code=trusted)
             else:
-                from weightline.ml.serving import transformers_server
+                with working("loading the libraries"):
+                    from weightline.ml.serving import transformers_server
 
                 dtype = _dtype_on_cpu(project, found)
                 transformers_server.serve(

@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from weightline.base.transferred import count_transferred
+from weightline.base.progress import working
+from weightline.base.transferred import count_hashed
 
 _PIECE_BYTES = 2**18
 
@@ -18,10 +19,14 @@ def fingerprint(value: Any) -> str:
 
 def file_sha256(path: Path) -> str:
     digest, piece = hashlib.sha256(), memoryview(bytearray(_PIECE_BYTES))
-    with path.open("rb", buffering=0) as file:
+    with (
+        path.open("rb", buffering=0) as file,
+        working("hashing", path.stat().st_size, "bytes") as work,
+    ):
         while size := file.readinto(piece):
             digest.update(piece[:size])
-            count_transferred(size)
+            count_hashed(size)
+            work.advance(size)
     return digest.hexdigest()
 
 

@@ -7,16 +7,17 @@ a command's status line, or a rank's heartbeat. None of it is a sign of life to 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple, TypeVar
 
-from weightline.base.transferred import transferred_bytes
+from weightline.base.transferred import passed_bytes
 from weightline.base.units import format_bytes, format_duration
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _LARGEST_COUNT = 1e30
+_FILES_REMEMBERED = 256
 
 
 class Progress(NamedTuple):
@@ -106,11 +107,27 @@ class Work:
 class _Transfer(Work):
     def __init__(self, what: str, total: int | None) -> None:
         super().__init__(what, total, "bytes")
-        self._before = transferred_bytes()
+        self._before = passed_bytes()
 
     def progress(self) -> Progress:
-        self.reach(transferred_bytes() - self._before, self._total, "bytes")
+        passed = zip(passed_bytes(), self._before, strict=True)
+        self.reach(max(now - before for now, before in passed), self._total, "bytes")
         return super().progress()
+
+
+class _Reading(Work):
+    def __init__(self, what: str, total: float) -> None:
+        super().__init__(what, total, "bytes")
+        self._positions: dict[object, int] = {}
+
+    def note(self, file: object, position: int) -> None:
+        """What is read again, as a file's start often is, counts once."""
+        with self._adding:
+            before = self._positions.pop(file, 0)
+            self._positions[file] = max(position, before)
+            if len(self._positions) > _FILES_REMEMBERED:
+                del self._positions[next(iter(self._positions))]
+        self.advance(max(position - before, 0))
 
 
 _open: list[Work] = []
@@ -139,8 +156,22 @@ def transferring(what: str, total: int | None) -> Iterator[None]:
         yield
 
 
-def counted(items: Collection[T], what: str, unit: str) -> Iterator[T]:
-    with working(what, len(items), unit) as work:
+@contextlib.contextmanager
+def reading_files(what: str, total: float) -> Iterator[None]:
+    """For work whose rows or tokens are not known beforehand, but whose files' sizes are."""
+    with showing(_Reading(what, total)):
+        yield
+
+
+def note_position(file: object, position: int) -> None:
+    """How many of a file's bytes, as it is stored, have been read."""
+    for work in _open[:]:
+        if isinstance(work, _Reading):
+            work.note(file, position)
+
+
+def counted(items: Iterable[T], what: str, unit: str, total: int | None = None) -> Iterator[T]:
+    with working(what, len(items) if isinstance(items, Sized) else total, unit) as work:
         for item in items:
             yield item
             work.advance()
@@ -156,7 +187,14 @@ def count_towards_open_work(done: float, total: float | None, unit: str) -> None
 
 
 def current_progress() -> Progress | None:
-    """The outermost count, since its time left says most. Failing that, the innermost work."""
+    """The count with the most time left, or else the outermost, or else the innermost work.
+
+    So a count of files gives way to one large file that will take longer than it foretells.
+    """
     every = [work.progress() for work in _open[:]]
     under_way = (each for each in every if each.unit and not each.is_complete)
-    return next(under_way, every[-1] if every else None)
+    return max(
+        under_way,
+        key=lambda each: (each.seconds_left or 0, each.total is not None),
+        default=every[-1] if every else None,
+    )

@@ -7,13 +7,26 @@ and nothing that a hung job also does, such as its events and logs.
 import threading
 
 _lock = threading.Lock()
-_total = 0
+_total = _hashed = 0
 
 
 def count_transferred(size: int) -> None:
     global _total
     with _lock:
         _total += size
+
+
+def count_hashed(size: int) -> None:
+    global _total, _hashed
+    with _lock:
+        _total += size
+        _hashed += size
+
+
+def passed_bytes() -> tuple[int, int]:
+    """Those moved and those hashed. A file may be among both."""
+    with _lock:
+        return _total - _hashed, _hashed
 
 
 def transferred_bytes() -> int:

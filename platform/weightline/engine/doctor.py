@@ -11,6 +11,7 @@ from pathlib import Path
 
 from weightline.base.errors import InputError, WeightlineError, raise_together, suggest
 from weightline.base.findings import Finding
+from weightline.base.progress import working
 from weightline.base.secrets import hide_secrets
 from weightline.engine.graph import stages_of
 from weightline.engine.placement import Clusters
@@ -42,10 +43,11 @@ def examine(project: Project, cluster: str | None = None) -> dict[str, list[Find
     for name in [cluster] if cluster else settings.clusters:
         checks[f"cluster {name}"] = functools.partial(_cluster, project, name)
 
-    def findings_of(check: Check) -> list[Finding]:
+    def findings_of(area: str, check: Check) -> list[Finding]:
         found: list[Finding] = []
         try:
-            found.extend(check())
+            with working(f"checking: {area}"):
+                found.extend(check())
         except WeightlineError as error:  # Its message ends with the fix.
             found.append(Finding("check", "failed", str(error)))
         except Exception as error:  # Each client has exception types of its own.
@@ -53,7 +55,7 @@ def examine(project: Project, cluster: str | None = None) -> dict[str, list[Find
         return [replace(f, detail=without_credentials(hide_secrets(f.detail))) for f in found]
 
     # Not in threads: two clients that import a library such as `requests` at once can both fail.
-    return {area: findings_of(check) for area, check in checks.items()}
+    return {area: findings_of(area, check) for area, check in checks.items()}
 
 
 def _store(project: Project) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from weightline.base.errors import Cancelled, Outdated, StoreUnavailable, raise_together
+from weightline.base.progress import working
 from weightline.engine.checkpoint_scoring import scoring_checkpoints
 from weightline.engine.estimate.training import early_warnings
 from weightline.engine.execute import execute
@@ -70,6 +71,7 @@ class Materializer:
         scopes = cancellation_scopes(self.resolver.recipe(ref.recipe) for ref in order)
         self.cancellations = CancellationWatch.from_now(self.resolver.store, scopes)
 
+    @working("checking the run")
     def check(self, order: Sequence[StageRef]) -> list[Decision]:
         """Refuse now whatever would fail later. Returns the stages that are to be built."""
         self.asked_for.update(order)
@@ -122,7 +124,8 @@ class Materializer:
         resolver.history.append(
             Entry(slot=slot, artifact=artifact, folder=manifest.folder, settings=settings)
         )
-        url = self.trainings.track(ref, manifest, observer)
+        with working("tracking"):
+            url = self.trainings.track(ref, manifest, observer)
         status: Literal["built", "reused"] = "built" if built else "reused"
         return Materialized(ref, status, manifest, store.uri(manifest), url, slot.partition)
 
@@ -209,13 +212,16 @@ class Materializer:
             if CHECKPOINT in given.details:
                 publish_saved_weights(resolver.store, given)
         shared = SharedFiles(resolver.store)
-        if decision.stage.pins_sources:  # Other attachments may be read straight from the store.
-            copy = resolver.local_files.copy_packed
-            packed = {role: copy(files, shared) for role, files in task.attachments.items()}
-            task = task.model_copy(update={"attachments": packed})
-        else:
-            attached = [file for files in task.attachments.values() for file in files]
-            in_parallel(lambda file: resolver.local_files.copy_to_store(file, shared), attached)
+        with working("storing its files"):
+            if (
+                decision.stage.pins_sources
+            ):  # Other attachments may be read straight from the store.
+                copy = resolver.local_files.copy_packed
+                packed = {role: copy(files, shared) for role, files in task.attachments.items()}
+                task = task.model_copy(update={"attachments": packed})
+            else:
+                attached = [file for files in task.attachments.values() for file in files]
+                in_parallel(lambda file: resolver.local_files.copy_to_store(file, shared), attached)
         if decision.placement is None:
             return self._build_here(task, observer), True
 
@@ -240,7 +246,8 @@ class Materializer:
         )
         if decision.stage.trains:
             self.trainings.instruct(supervisor, decision.resolved)
-        return supervisor.run()
+        with working("waiting for its job"):
+            return supervisor.run()
 
     def _later_requirements(self, decision: Decision) -> Iterator[Requirement]:
         """Those that its job can look for, so that no training is paid for before they fail."""

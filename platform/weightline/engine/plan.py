@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
+from weightline.base.progress import working
 from weightline.engine.estimate.training import with_options_that_fit
 from weightline.engine.graph import build_order, inputs_of
 from weightline.engine.partitions import label
@@ -204,6 +205,7 @@ def decide_by_key(resolver: Resolver, resolved: ResolvedStage) -> Decision:
     return Decision(resolver, ref, reason, resolved=resolved)
 
 
+@working("planning")
 def decide_all(resolver: Resolver, order: Sequence[StageRef]) -> list[Decision]:
     resolver.store.check_format()
     plan: list[Decision] = []

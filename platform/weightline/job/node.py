@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
+from weightline.base.progress import working
 from weightline.job.task import Attempt
 from weightline.store.cache import FileCache
 from weightline.store.checkpoints import Checkpoint, Checkpoints, Save
@@ -141,6 +142,7 @@ class Recovery:
         """Their notes, oldest first."""
         return sorted(self._node.outbox.glob("*.json"))
 
+    @working("storing the last checkpoints")
     def wait_for_uploads(self) -> None:
         """Call it once on each node, before there is a result. Node 0 also waits for the others.
 

@@ -14,6 +14,7 @@ from typing import Self, TypeVar
 from weightline.base.errors import StoreError, StoreUnavailable
 from weightline.base.hashing import fingerprint
 from weightline.base.processes import ProcessIdentity
+from weightline.base.progress import counted
 from weightline.job.checkpoint_scores import CheckpointScores
 from weightline.job.task import attempts, last_attempt
 from weightline.recipe.checkpoints import CheckpointPolicy
@@ -366,7 +367,7 @@ def _leftovers(
 def remove_all(store: Store, removals: Iterable[Removal]) -> list[Removal]:
     """In order. One that is refused does not stop the rest, but raises NotDeleted at the end."""
     removed, survivors = [], {}
-    for removal in removals:
+    for removal in counted(removals, "removing", "items"):
         try:
             removal.carry_out(store)
             removed.append(removal)

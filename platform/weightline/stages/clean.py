@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, GB, Needs, Scale
 from weightline.job.stage import NamedFiles, Params, PlanContext, Request, Stage, Wanted, roles
@@ -107,6 +108,7 @@ class CleanStage(Stage[CleanParams]):
         """A container sees all of its machine's cores, and has memory only for its own."""
         return task.model_copy(update={"options": {**task.options, "cores": task.layout.cpus}})
 
+    @working("cleaning")
     def build(self, params: CleanParams, work: BuildContext) -> Metrics:
         from weightline.ml.data.cleaning.build import HELD_OUT, build_cleaned_corpus
         from weightline.ml.data.cleaning.cleaner import Cleaner

@@ -7,6 +7,7 @@ from typing import Any
 
 from weightline.base.errors import InputError, StoreUnavailable, raise_together
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import NamedFiles, Params, PlanContext, Request, Stage
 from weightline.ml.data import source_checks
@@ -117,6 +118,7 @@ class CorpusStage(Stage[CorpusParams]):
             options["most_unreadable"] = max(_MOST_UNREADABLE, data.max_dropped)
         return Request(params, {"files": corpus.files}, options, _mostly_unread(recipe, corpus))
 
+    @working("pinning")
     def build(self, params: CorpusParams, work: BuildContext) -> Metrics:
         files = list(work.inputs["files"].files.values())
         warnings = list(work.options.get("warnings", []))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from weightline.base.errors import InputError
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import GB, Needs, Scale, cores_for_text
 from weightline.job.stage import (
@@ -167,6 +168,7 @@ class DatasetStage(Stage[DatasetParams]):
         memory = 1.5 * GB + min(4 * text, 3 * GB)
         return Needs(cores_for_text(text), memory, disk=0.1 * GB + cached + written)
 
+    @working("tokenizing")
     def build(self, params: DatasetParams, work: BuildContext) -> Metrics:
         limits = params.max_tokens, params.validation_max_tokens
         if params.examples and (row_format := OBJECTIVES[params.examples.objective].rows):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from weightline.base.errors import InputError, raise_together, require_extra
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scale, cores_for
 from weightline.job.requirements import Requirement
@@ -191,6 +192,7 @@ class Evaluation(Stage[EvaluationParams]):
         memory = layout.processes_per_node * (each + model.largest_part)
         return Needs(cores_for(layout), memory, 0.1 * GB + scale.on_disk(files + held_out))
 
+    @working("evaluating")
     def build(self, params: EvaluationParams, work: BuildContext) -> Metrics:
         from weightline.ml.evaluate.items import task_files
         from weightline.ml.evaluate.rank_shares import joined

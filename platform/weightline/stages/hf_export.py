@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale, cores_for_model
 from weightline.job.requirements import Requirement
@@ -123,6 +124,7 @@ class HfExport(Stage[ExportParams]):
             disk = scale.on_disk(start + 4 * model.parameters) + start
         return Needs(cores_for_model(model), TORCH_BYTES + 5 * model.largest_part, disk)
 
+    @working("exporting")
     def build(self, params: ExportParams, work: BuildContext) -> Metrics:
         from weightline.ml.export.folder import export
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, TORCH_BYTES, Needs, Scale, cores_for_model
 from weightline.job.stage import (
@@ -161,6 +162,7 @@ class InitCheckpoint(Stage[InitParams]):
                 return Needs(cores, TORCH_BYTES + 5 * model.largest_part, disk=files)
         return Needs(cores, TORCH_BYTES + 3 * model.largest_part, disk=files)
 
+    @working("preparing the model")
     def build(self, params: InitParams, work: BuildContext) -> Metrics:
         from weightline.ml.models.initial import copy_existing, write_probe, write_random
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import Params, PlanContext, Request, Stage, Variant, Wanted, roles
 from weightline.recipe.recipe import Recipe
@@ -136,6 +137,7 @@ class Release(Stage[ReleaseParams]):
         options = {"target": target.model_dump(mode="json")}
         return Request(params, options=options)
 
+    @working("releasing")
     def build(self, params: ReleaseParams, work: BuildContext) -> Metrics:
         assert work.project
         project, target = work.project, Target(**work.options["target"])

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import PlanContext, Request, Stage, StageRef, Variant, Wanted, roles
 from weightline.recipe.recipe import Recipe
@@ -76,6 +77,7 @@ class Report(Stage[ReportParams]):
         )
         return Request(params, options={"prices": dict(prices)})
 
+    @working("writing the report")
     def build(self, params: ReportParams, work: BuildContext) -> Metrics:
         from weightline.stages.reporting.compose import compose
 

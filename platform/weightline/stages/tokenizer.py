@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import CORES_PER_PROCESS, GB, Needs, Scale, cores_for_text
 from weightline.job.stage import (
@@ -190,6 +191,7 @@ class TokenizerStage(Stage[TokenizerParams]):
         memory = 1.5 * GB + min(50 * text, 4 * GB)
         return Needs(cores_for_text(text), memory, disk=0.1 * GB + min(text, DEFAULT_LIMIT))
 
+    @working("making the tokenizer")
     def build(self, params: TokenizerParams, work: BuildContext) -> Metrics:
         from weightline.ml.data.tokenizer.encoder import Encoder
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weightline.base.errors import InputError, require_extra
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
@@ -207,6 +208,7 @@ class Weights(Stage[TrainingParams]):
             update={"options": options.model_dump(mode="json"), "server": server}
         )
 
+    @working("training")
     def build(self, params: TrainingParams, work: BuildContext) -> Metrics:
         from weightline.ml.train.loop import train
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from weightline.base.errors import DamagedFile, InputError, StoreError, StoreUnavailable
 from weightline.base.hashing import file_sha256, fingerprint
+from weightline.base.progress import transferring
 from weightline.store import packs
 from weightline.store.disk import Disk, is_full_disk
 from weightline.store.filesystems import describe, is_url, open_filesystem
@@ -113,7 +114,9 @@ class FileCache:
                 link_or_copy(self.fetch(file), target)  # So that it outlives the cache's own.
 
         folder.mkdir(parents=True, exist_ok=True)
-        in_parallel(link, files)
+        files = list(files)
+        with transferring("fetching", sum(file.size for file in files)):
+            in_parallel(link, files)
         return folder
 
     def adopt(self, file: StoredFile, local: Path) -> None:
@@ -230,7 +233,7 @@ class FileCache:
         cached.unlink(missing_ok=True)
         partial.unlink(missing_ok=True)
         try:
-            with self._folder.room_for(file.size):
+            with self._folder.room_for(file.size), transferring("fetching", file.size):
                 if not (self._copy(file, partial) and self._is_intact(partial, file)):
                     raise self._mismatch(file)
                 _mark_used(partial)

@@ -13,6 +13,7 @@ from typing import Any
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
+from weightline.base.progress import transferring, working
 from weightline.store import packs
 from weightline.store.disk import Disk
 from weightline.store.manifest import Record, StoredFile
@@ -42,7 +43,8 @@ class SharedFiles:
         sha256, size = file_sha256(source), source.stat().st_size
         if not self.holds(sha256, size):
             storage = self._store.storage
-            (storage.take if is_final else storage.upload)(source, shared_path(sha256))
+            with transferring("storing", size):
+                (storage.take if is_final else storage.upload)(source, shared_path(sha256))
         return StoredFile(path=path, size=size, sha256=sha256, stored_at=shared_path(sha256))
 
     def add_together(self, contents: Sequence[tuple[str, bytes]]) -> list[StoredFile]:
@@ -158,10 +160,13 @@ class LocalFiles:
             path = shared.add_pack({sha256: small[sha256].size for sha256 in group}, read)
             return dict.fromkeys(group, path)
 
-        groups = packs.in_groups(small, str, lambda sha256: small[sha256].size)
-        places = {each: path for some in in_parallel(pack, groups) for each, path in some.items()}
+        groups = list(packs.in_groups(small, str, lambda sha256: small[sha256].size))
+        with working("storing", len(groups), "packs of small files") as work:
+            packed = in_parallel(work.counting(pack), groups)
+        places = {each: path for some in packed for each, path in some.items()}
         others = [file for file in files if file.stored_at and file.sha256 not in places]
-        in_parallel(lambda file: self.copy_to_store(file, shared), others)
+        with working("storing", len(others), "files") as work:
+            in_parallel(work.counting(lambda file: self.copy_to_store(file, shared)), others)
         return [
             file.model_copy(update={"stored_at": places[file.sha256]})
             if file.stored_at and file.sha256 in places

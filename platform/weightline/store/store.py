@@ -18,6 +18,7 @@ from pydantic import Field, ValidationError
 from weightline.base.errors import DamagedFile, InputError, StoreError, StoreUnavailable
 from weightline.base.hashing import file_sha256
 from weightline.base.processes import ProcessIdentity
+from weightline.base.progress import transferring
 from weightline.store.manifest import FORMAT, Input, Manifest, Record, StoredFile, now
 from weightline.store.storage import Storage, in_parallel
 
@@ -210,7 +211,9 @@ class Store:
             sha256 = send(source, stored_at) or file_sha256(source)
             return StoredFile(path=path, size=size, sha256=sha256, stored_at=stored_at)
 
-        return in_parallel(upload, sorted(path for path in folder.rglob("*") if path.is_file()))
+        sources = sorted(path for path in folder.rglob("*") if path.is_file())
+        with transferring("uploading", sum(path.stat().st_size for path in sources)):
+            return in_parallel(upload, sources)
 
     @contextlib.contextmanager
     def opened(self, file: StoredFile) -> Iterator[IO[bytes]]:

@@ -1,19 +1,29 @@
 """Work counts under a clock that the test sets."""
 
+import gzip
+import json
+import random
 import threading
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from weightline.base.hashing import file_sha256
 from weightline.base.progress import (
     Progress,
     Work,
     counted,
     current_progress,
+    reading_files,
+    showing,
     transferring,
     working,
 )
 from weightline.base.transferred import count_transferred
 from weightline.job.events import Reporter, read_events, work_in
+from weightline.ml.data.readers.rows import read_rows
+from weightline.store.manifest import StoredFile
 
 
 class Clock:
@@ -56,6 +66,49 @@ def test_the_outermost_count_is_shown_until_it_is_complete():
             count_transferred(1000)
             assert current_progress()[:4] == ("uploading", 1000, 4000, "bytes")
         assert str(current_progress()) == "exporting"
+
+
+def test_a_count_of_files_gives_way_to_a_file_that_takes_longer():
+    clock = Clock()
+    with showing(Work("downloading", 4, "files", clock)) as files:
+        clock.now = 3
+        files.advance(3)
+        with showing(Work("downloading weights", 1000, "bytes", clock)) as weights:
+            clock.now = 4
+            weights.advance(10)
+
+            assert str(current_progress()) == "downloading weights, 10 B of 1 kB, 1m39s left"
+
+
+def test_a_file_that_is_copied_and_hashed_counts_once(tmp_path):
+    (file := tmp_path / "a").write_bytes(bytes(1000))
+    with transferring("uploading", 4000):
+        count_transferred(1000)
+        file_sha256(file)
+
+        assert current_progress().done == 1000
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet", "a.arrow"])
+def test_rows_of_an_unknown_number_are_counted_by_their_files_bytes(tmp_path, name):
+    letters, file = random.Random(0), tmp_path / name
+    rows = [{"text": letters.randbytes(500).hex()} for _ in range(2000)]
+    table, lines = pa.Table.from_pylist(rows), "\n".join(map(json.dumps, rows)).encode()
+    if name.endswith("parquet"):
+        pq.write_table(table, file)
+    elif name.endswith("arrow"):
+        with pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table, max_chunksize=100)
+    else:
+        file.write_bytes(gzip.compress(lines) if name.endswith("gz") else lines)
+    stored = StoredFile(path=name, size=file.stat().st_size)
+
+    with reading_files("tokenizing", 2 * stored.size):
+        shares = [
+            current_progress().done / stored.size for _ in read_rows(file, stored, None, None)
+        ]
+
+    assert shares[0] < 0.3 < shares[1000] < 0.7 < shares[-1] <= 1
 
 
 def test_work_that_fails_or_is_left_early_is_shown_no_more():

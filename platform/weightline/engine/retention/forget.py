@@ -8,6 +8,7 @@ from pathlib import Path
 
 from weightline.base.errors import InputError, StoreError
 from weightline.base.hashing import file_sha256, fingerprint
+from weightline.base.progress import working
 from weightline.engine.project import Project
 from weightline.engine.retention.collect import TaskRecords, busy_keys
 from weightline.engine.retention.forget_in_mlflow import MlflowCopies
@@ -100,7 +101,8 @@ def _delete_from_store(project: Project, plan: ForgetPlan) -> Iterator[None]:
     store = project.store
 
     def delete(paths: list[str]) -> None:
-        in_parallel(lambda path: delete_checked(store, path), paths)
+        with working("deleting", len(paths), "files") as work:
+            in_parallel(work.counting(lambda path: delete_checked(store, path)), paths)
 
     # Orders first: one without its entry and manifest is taken for an unfinished training.
     delete([path for path in plan.records if "/orders/" in path])

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from weightline.base.progress import counted, working
 from weightline.job.saved_weights import training_key_of
 from weightline.job.task import last_attempt
 from weightline.runtime.pruning import Claims, read_all
@@ -53,7 +54,7 @@ class Inventory:
         self.store = store
         self.sizes = {
             entry.path: entry.size
-            for prefix in store.storage.children("")
+            for prefix in counted(store.storage.children(""), "listing the store", "folders")
             for entry in store.storage.walk(prefix)
         }
         if (size := store.storage.size("store.json")) is not None:
@@ -115,7 +116,9 @@ class Inventory:
             return Work(key, known.stage, known.made, known.inputs, files, manifest)
 
         keys = sorted({*manifests, *store.storage.children("tasks")})
-        return sorted(filter(None, in_parallel(read, keys)), key=lambda work: work.made.at)
+        with working("reading the store", len(keys), "tasks") as reading:
+            works = in_parallel(reading.counting(read), keys)
+        return sorted(filter(None, works), key=lambda work: work.made.at)
 
     def _mentions(self) -> Iterable[Mention]:
         def read(found: re.Match[str]) -> list[Mention]:

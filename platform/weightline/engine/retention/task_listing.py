@@ -2,6 +2,7 @@
 
 import itertools
 
+from weightline.base.progress import working
 from weightline.job.task import Attempt, attempts, task_prefix
 from weightline.store.storage import Entry, in_parallel
 from weightline.store.store import Store
@@ -13,7 +14,9 @@ _FEW_CHUNKS = 1000
 
 def task_entries(store: Store) -> list[Entry]:
     """All of a short task. Of a long one, enough to tell when it was last written to."""
-    found = in_parallel(lambda key: _entries(store, key), store.storage.children("tasks"))
+    keys = store.storage.children("tasks")
+    with working("listing the store", len(keys), "tasks") as work:
+        found = in_parallel(work.counting(lambda key: _entries(store, key)), keys)
     return list(itertools.chain.from_iterable(found))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from weightline.base.errors import DamagedFile
+from weightline.base.progress import counted, working
 from weightline.engine.retention.collect import is_manifest
 from weightline.job.task import attempts
 from weightline.runtime.lease import cleaning
@@ -90,11 +91,14 @@ class Verifier:
                     self._store.write(path, manifest.model_copy(update={"files": files}))
 
     def _of_records(self) -> Iterator[Damage]:
-        for path in filter(is_manifest, self._paths("artifacts", ".*")):
+        manifests = list(filter(is_manifest, self._paths("artifacts", ".*")))
+        for path in counted(manifests, "verifying", "artifacts"):
             yield from self._check("artifact", path, Manifest)
-        for path in self._paths("checkpoints", r"[^/]+/\d+/[^/]+\.json"):
+        for path in counted(
+            self._paths("checkpoints", r"[^/]+/\d+/[^/]+\.json"), "verifying", "checkpoints"
+        ):
             yield from self._check("checkpoint", path, Checkpoint)
-        for path in self._paths("shared/memos", r".*\.json"):
+        for path in counted(self._paths("shared/memos", r".*\.json"), "verifying", "memos"):
             yield from self._check("memo", path, Memo)
 
     def _of_shared_files(self) -> Iterator[Damage]:
@@ -147,7 +151,9 @@ class Verifier:
 
     def _measure_all(self, paths: Iterable[str]) -> None:
         new = list({path for path in paths if not self._measured.get(path)})
-        self._measured.update(zip(new, in_parallel(self._measure, new), strict=True))
+        with working("verifying", len(new), "files") as work:
+            found = in_parallel(work.counting(self._measure), new)
+        self._measured.update(zip(new, found, strict=True))
 
     def _measure(self, path: str) -> tuple[int, str] | None:
         if path.startswith(packs.FOLDER):

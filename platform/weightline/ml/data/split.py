@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import reading_files
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.job.stage import Params
 from weightline.ml.data.node_group import NodeGroup
@@ -246,11 +247,12 @@ def _lengths(parts: list[Part], work: BuildContext, nodes: NodeGroup) -> list[in
         for part, count in zip(group.parts, memo.details["characters"], strict=True)
     }
     others = [part for part in parts if part.file.path not in known]
-    counts = nodes.divide(
-        lambda some: in_parallel(lambda part: _length(part, work), some),
-        others,
-        lambda part: part.file.size,
-    )
+    with reading_files("measuring the text", sum(part.file.size for part in others) / nodes.size):
+        counts = nodes.divide(
+            lambda some: in_parallel(lambda part: _length(part, work), some),
+            others,
+            lambda part: part.file.size,
+        )
     known.update(zip((part.file.path for part in others), counts, strict=True))
     return [known[part.file.path] for part in parts]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightline.base.progress import count_towards_open_work, working
 from weightline.job.events import Reporter
 from weightline.ml.evaluate.core import has_usual_attention
 from weightline.ml.evaluate.loss import TOKENS_AT_ONCE, batches
@@ -43,6 +44,7 @@ def generate_all(
         alike[room, 0 if takes_padding else len(prompt)].append(list(prompt))
     written: dict[tuple[int, ...], Written] = {}
     total = sum(map(len, alike.values()))
+    count_towards_open_work(0, total, "answers")
     for (room, _), some in alike.items():
         for batch in batches(some, batch_tokens or TOKENS_AT_ONCE, lambda ids: len(ids) + room):  # noqa: B023
             answers = _together(model, batch, room, ends, report)
@@ -61,6 +63,7 @@ def _together(
         best = scores.topk(2).values
         leads.append(best[:, 0] - best[:, 1])
         report.advance()
+        work.advance()
         return scores
 
     padding = stops[0] if stops else 0
@@ -69,7 +72,7 @@ def _together(
     asks_again = len(prompts) > 1 and model.dtype == torch.float32
     # The faster loop rounds in its own way, so it is only for answers whose near ties are settled.
     generate = with_faster_loop(model) if asks_again else model.generate
-    with quietly():
+    with quietly(), working("generating", room, "tokens") as work:
         output = generate(
             torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),

@@ -5,9 +5,11 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from weightline.base.errors import InputError, suggest
+from weightline.base.progress import working
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.example import Example, Message, Unusable
@@ -138,7 +140,10 @@ def _language_model(subject: "Subject", rank_info: RankInfo) -> Any:
         # The harness keeps the logits of every position, and has one batch size for all requests.
         longest = _longest(model, requests) if subject.as_served else model.max_length
         model.batch_size_per_gpu = max(1, tokens // longest)
-        return answer(requests, **options)
+        with working("answering the harness", len(requests), "requests") as work:
+            # Its only call for each request is the one that would cache the answer.
+            model.set_cache_hook(SimpleNamespace(add_partial=lambda *_: work.advance()))
+            return answer(requests, **options)
 
     for kind in _REQUESTS:
         batched = functools.partial(in_batches, getattr(model, kind))

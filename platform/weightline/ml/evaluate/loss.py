@@ -14,6 +14,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from weightline.base.progress import count_towards_open_work
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.row_format import Likelihood, TokenSequence
@@ -46,6 +47,7 @@ def score_windows(
     )
     mine = itertools.islice(windows, rank_info.rank, None, rank_info.world_size)
     sums, done = _no_sums(), 0
+    count_towards_open_work(done, total, "windows")
     for batch in batches(mine, tokens_at_once(model, batch_tokens), len):
         targets, losses = _token_losses(model, batch)
         sizes = [len(window) - 1 for window in batch]
@@ -182,6 +184,7 @@ def score_rows(
     rank_info: RankInfo,
     report: Reporter,
     batch_tokens: int | None = None,
+    on_rows_done: Callable[[int], None] = lambda count: None,
 ) -> Metrics:
     """The loss of the wanted sequences, and what `measure` makes of all."""
     mine = enumerate(itertools.islice(rows, rank_info.rank, None, rank_info.world_size))
@@ -197,6 +200,7 @@ def score_rows(
         likelihoods[number].append(
             Likelihood(-float(losses.sum()), len(losses), sequence.is_wanted)
         )
+        on_rows_done((number + 1) * rank_info.world_size)
     metrics = _loss_metrics(sum_over(rank_info, sums))
     shares = gather(rank_info, list(likelihoods.values()))
     return metrics | measure([row for share in shares for row in share])

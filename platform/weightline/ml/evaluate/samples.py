@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from weightline.base.errors import InputError
+from weightline.base.progress import working
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.renderer import render_as_served
 from weightline.ml.data.tokenizer.encoder import Encoder
@@ -141,6 +142,7 @@ def answer_samples(
     return _complete(model, asked, prompter.decode, max_new_tokens, report)
 
 
+@working("writing samples")
 def _complete(
     model: Any,
     asked: Sequence[tuple[str, list[int]]],

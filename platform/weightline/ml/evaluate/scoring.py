@@ -1,13 +1,14 @@
 """Loads a model, scores it on the recipe's own data and tasks, and has it write samples."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from weightline.base.progress import counted, working
 from weightline.job.build_context import Artifact, BuildContext, Output
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.chat.row_format import Likelihood, RowFormat, StoredRow
@@ -44,8 +45,12 @@ def on_text(
         windows = held_out_windows(dataset, length, encoders, unseen.text())
         trained = training_windows(dataset, params.sample_length or length, length, encoders)
         rest = subject.token_bytes, work.rank_info, work.report, subject.batch_tokens
-        metrics = score_windows(subject.model, windows, *rest)
-        metrics |= bits_per_byte_only(score_windows(subject.model, trained, *rest), "train_")
+        with working("scoring held-out text"):
+            metrics = score_windows(subject.model, windows, *rest)
+        with working("scoring training text"):
+            metrics |= bits_per_byte_only(
+                score_windows(subject.model, list(trained), *rest), "train_"
+            )
     if work.rank_info.rank == 0:
         work.out.details["samples"] = write_samples(
             subject.model,
@@ -72,18 +77,30 @@ def _on_rows(
     def for_the_model(rows: Iterable[StoredRow]) -> Iterable[StoredRow]:
         return (row_format.retokenized(row, retokenize) for row in rows) if retokenize else rows
 
-    def scores(rows: Iterable[StoredRow]) -> Metrics:
+    def scores(what: str, rows: Iterable[StoredRow], count: int) -> Metrics:
         sequences = map(row_format.sequences, for_the_model(rows))
         rest = subject.token_bytes, work.rank_info, work.report, subject.batch_tokens
-        return score_rows(subject.model, sequences, measure, *rest)
+        with working(what, count, "rows") as scored:
+            return score_rows(
+                subject.model,
+                sequences,
+                measure,
+                *rest,
+                lambda done: scored.reach(done, count, "rows"),
+            )
+
+    def trained() -> Iterator[StoredRow]:
+        return _first(read_examples(dataset, "train"), training_sample_tokens(dataset))
 
     if has_score_head(subject.model.config):
-        held_out = map(row_format.sequences, for_the_model(unseen.rows()))
+        rows = _counted_rows(unseen, "scoring held-out rows", work)
+        held_out = map(row_format.sequences, for_the_model(rows))
         return measure(scored_rows(subject.model, held_out, work, subject.batch_tokens))
     metrics: Metrics = {}
     if row_format.has_answers:
-        trained = _first(read_examples(dataset, "train"), training_sample_tokens(dataset))
-        metrics = scores(unseen.rows()) | bits_per_byte_only(scores(trained), "train_")
+        metrics = scores("scoring held-out rows", *_held_out_rows(unseen, work))
+        of_trained = scores("scoring training rows", trained(), sum(1 for _ in trained()))
+        metrics |= bits_per_byte_only(of_trained, "train_")
     if work.rank_info.rank == 0:
         prompter = Prompter(subject.folder, subject.trust_remote_code)
         split = "validation" if dataset.manifest.metrics["validation_examples"] else "train"
@@ -92,6 +109,17 @@ def _on_rows(
             subject.model, prompter, params.prompts, asked, params.max_new_tokens, work.report
         )
     return metrics
+
+
+def _held_out_rows(unseen: Unseen, work: BuildContext) -> tuple[Iterable[StoredRow], int]:
+    """With their number."""
+    rows, stored = unseen.rows(), work.inputs["dataset"].manifest.metrics["validation_examples"]
+    return rows, len(rows) if isinstance(rows, Sized) else int(stored)
+
+
+def _counted_rows(unseen: Unseen, what: str, work: BuildContext) -> Iterator[StoredRow]:
+    rows, count = _held_out_rows(unseen, work)
+    return counted(rows, what, "rows", count)
 
 
 class Retokenizer:
@@ -199,7 +227,8 @@ def _against_teacher(
         teacher = devices.load_onto(left, folder, params.dtype, trusted, aside)
     else:
         teacher = load_model(folder, dtype=params.dtype, trust_remote_code=trusted)
-    sequences = (each for row in unseen.rows() for each in row_format.sequences(row))
+    rows = _counted_rows(unseen, "comparing with the teacher", work)
+    sequences = (each for row in rows for each in row_format.sequences(row))
     return closeness(subject.model, teacher, sequences, subject.encoder.vocab_size, work)
 
 

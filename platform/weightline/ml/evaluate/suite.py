@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import reading_files, working
 from weightline.job.build_context import Artifact, BuildContext, RankInfo
 from weightline.ml.data.chat.files import read_examples
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout
@@ -137,36 +138,39 @@ def score_tasks(
     for name, task in tasks.items():
         facts: dict[str, Any]
         found: Metrics
-        if task.has_items:
-            items = read_items(task, task_files(name, work))
-            accuracy, found, facts = None, {}, {"items": 0}
-            if left := unseen.items(name, len(items)):
-                accuracy = score_items(
-                    subject, name, task, items, work.rank_info, work.report, left
+        with working(f"scoring {name}"):
+            if task.has_items:
+                items = read_items(task, task_files(name, work))
+                accuracy, found, facts = None, {}, {"items": 0}
+                if left := unseen.items(name, len(items)):
+                    accuracy = score_items(
+                        subject, name, task, items, work.rank_info, work.report, left
+                    )
+                    found = accuracy.metrics()
+                    facts = {
+                        "items": len(left),
+                        "baseline": accuracy.baseline,
+                        "centered": accuracy.centered,
+                    }
+                in_core += [accuracy] if task.bundled or not has_bundle else []
+            elif task.type == "bits_per_byte":
+                if (texts := unseen.documents(name)) is None:
+                    texts = read_texts(task, task_files(name, work))
+                size = sum(file.size for file in work.inputs[attachment_role(name)].files.values())
+                with reading_files(f"scoring {name}", size):
+                    found, facts = _score_text(subject, texts, length, work)
+            elif task.type == "answer":
+                questions = unseen.questions[name]
+                new = [questions[number] for number in unseen.items(name, len(questions))]
+                found, facts = score_answers(subject, name, task, new, work)
+            else:
+                folder, converses = (
+                    _copy_of_files(name, work),
+                    name in (params.harness_chat_tasks or []),
                 )
-                found = accuracy.metrics()
-                facts = {
-                    "items": len(left),
-                    "baseline": accuracy.baseline,
-                    "centered": accuracy.centered,
-                }
-            in_core += [accuracy] if task.bundled or not has_bundle else []
-        elif task.type == "bits_per_byte":
-            if (texts := unseen.documents(name)) is None:
-                texts = read_texts(task, task_files(name, work))
-            found, facts = _score_text(subject, texts, length, work)
-        elif task.type == "answer":
-            questions = unseen.questions[name]
-            new = [questions[number] for number in unseen.items(name, len(questions))]
-            found, facts = score_answers(subject, name, task, new, work)
-        else:
-            folder, converses = (
-                _copy_of_files(name, work),
-                name in (params.harness_chat_tasks or []),
-            )
-            found, facts = score_with_harness(
-                subject, name, task, folder, work.rank_info, work.report, converses
-            )
+                found, facts = score_with_harness(
+                    subject, name, task, folder, work.rank_info, work.report, converses
+                )
         metrics |= {f"{name}.{metric}": value for metric, value in found.items()}
         blank = {"type": task.type, "shots": task.shots, "baseline": None, "centered": None}
         details[name] = blank | facts
@@ -175,6 +179,7 @@ def score_tasks(
     return metrics | (core_metrics(scored) if scored == in_core else {})
 
 
+@working("looking for the tasks in the training data")
 def find_overlap(
     tasks: Mapping[str, TaskParams], questions: Mapping[str, Sequence[Question]], work: BuildContext
 ) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import working
 from weightline.job.build_context import Artifact, BuildContext, RankInfo
 from weightline.ml.data.chat.build import rows_with_trained_prompts
 from weightline.ml.data.chat.example import Unusable
@@ -142,6 +143,7 @@ class Unseen:
             work.shared.remember(key, Memo(files=[], details=seen))
         return seen
 
+    @working("looking for held-out text in the training data")
     def _search(self) -> dict[str, list[Span]]:
         work, speller = self._work, self._speller
         with work.report.busy():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from weightline.base.hashing import file_sha256
+from weightline.base.progress import transferring
 from weightline.base.transferred import count_transferred
 from weightline.store.web import as_sha256, download_from_hub, http_status
 
@@ -57,7 +58,12 @@ def _fetch(name: str, file: str, snapshot: Path) -> None:
         partial = blob.with_suffix(_PARTIAL)
         locks = snapshot.parents[2] / ".locks" / snapshot.parents[1].name
         locks.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(locks / f"{sha256}.weightline.lock"):
+        with (
+            WeakFileLock(locks / f"{sha256}.weightline.lock"),
+            transferring(
+                f"downloading {file}", size - (partial.stat().st_size if partial.exists() else 0)
+            ),
+        ):
             has_xet = remote.xet_file_data and not constants.HF_HUB_DISABLE_XET
             if has_xet and not partial.exists() and _succeeds(with_the_client):
                 return
@@ -66,7 +72,8 @@ def _fetch(name: str, file: str, snapshot: Path) -> None:
                 if file_sha256(partial) == sha256:
                     partial.replace(blob)
                 partial.unlink(missing_ok=True)
-    with_the_client()  # Where the blob is there, it only links it.
+    with transferring(f"downloading {file}", size):
+        with_the_client()  # Where the blob is there, it only links it.
 
 
 def _kept_bytes(snapshot: Path) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from weightline.base.errors import InputError, StageFailed, require_extra
+from weightline.base.progress import working
 from weightline.job.build_context import RankInfo
 from weightline.job.requirements import Requirement
 from weightline.job.stage import Params
@@ -79,6 +80,7 @@ class Loading(Params):
         return model
 
 
+@working("loading the model")
 def load_model(
     folder: Path,
     *,

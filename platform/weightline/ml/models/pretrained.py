@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from weightline.base.errors import InputError, StoreUnavailable
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.stage import Params, PlanContext
 from weightline.ml.models.files import (
@@ -371,6 +372,7 @@ def _look_up(source: Pretrained) -> tuple[HubFiles, bool]:
         return hub, is_named and not (hub.has(WEIGHTS) or hub.has(WEIGHTS_INDEX))
 
 
+@working("downloading from the hub")
 def _download(
     source: Pretrained, work: BuildContext, part: Part, beside: Sequence[str] = ()
 ) -> tuple[Path, bool]:

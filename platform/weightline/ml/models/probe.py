@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from weightline.base.progress import working
 from weightline.ml.models.context_length import context_of
 from weightline.ml.models.heads import has_score_head
 from weightline.ml.models.parts import in_experts
@@ -77,6 +78,7 @@ def _config_of(model: Any) -> Any:
     return next(config for config in configs if hasattr(config, "get_text_config"))
 
 
+@working("checking the logits")
 def _run(model: Any, probe: Mapping[str, "Tensor"]) -> tuple["Tensor", float, list["Tensor"]]:
     """The chosen logits, the machine epsilon of the coarsest arithmetic, and the experts chosen.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
+from weightline.base.progress import working
 from weightline.ml.models.files import read_header
 
 _NUMBERS_AT_ONCE = 2**22
@@ -35,9 +36,11 @@ def write_file(
     described = ({"__metadata__": metadata} if metadata else {}) | entries
     header = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
+    size = sum(each.nbytes for each in like.values())
+    with path.open("wb") as file, working("writing the weights", size, "bytes") as work:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in entries:
             tensor = read(name)
             assert (tensor.shape, tensor.dtype) == (like[name].shape, like[name].dtype), name
             file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+            work.advance(tensor.nbytes)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from weightline.base.errors import InputError
+from weightline.base.progress import reading_files
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.ml.data.chat.earlier_release import TRAINS_EVERY_TURN
 from weightline.ml.data.chat.encoding import ExampleEncoder
@@ -50,11 +51,14 @@ def build_example_dataset(
         assembly = _Assembly(row_format, params, selection, work, cleanup)
         held_out = assembly.spool("validation")
         training = {}
-        for number, (folder, reading) in enumerate(assembly.sources.training.items()):
-            training[folder] = assembly.spool(f"train-{number}")
-            assembly.read(folder, reading, training[folder], held_out)
-        if selection.validation_files:
-            assembly.read("validation/", selection.validation_files, None, held_out)
+        with reading_files(
+            "tokenizing", sum(file.size for file in work.inputs["corpus"].files.values())
+        ):
+            for number, (folder, reading) in enumerate(assembly.sources.training.items()):
+                training[folder] = assembly.spool(f"train-{number}")
+                assembly.read(folder, reading, training[folder], held_out)
+            if selection.validation_files:
+                assembly.read("validation/", selection.validation_files, None, held_out)
         assembly.check(training | ({"validation/": held_out} if selection.validation_files else {}))
 
         spools = list(training.values())

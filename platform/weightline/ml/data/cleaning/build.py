@@ -13,6 +13,7 @@ import numpy as np
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import counted
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.ml.data.cleaning.cleaner import Cleaner, excerpt_of, read_index, text_in
 from weightline.ml.data.cleaning.duplicates import REASONS, Duplicates
@@ -107,7 +108,7 @@ class _Survivors:
         duplicates, held_out = Duplicates(folder, work.report.advance), 0
         self._starts = [0]
         """Of each shard, among the rows that are compared."""
-        for shard in shards:
+        for shard in counted(shards, "finding duplicates", "shards"):
             duplicates.add(self._index(shard)[1])
             self._starts.append(duplicates.rows)
             if shard.group.source == HELD_OUT:
@@ -129,7 +130,7 @@ class _Survivors:
     def link(self, nodes: NodeGroup) -> None:
         outputs = list(self._outputs())
         memos = nodes.divide(
-            lambda some: list(map(self._recall_or_write, some)),
+            lambda some: list(map(self._recall_or_write, counted(some, "writing", "shards"))),
             outputs,
             lambda output: sum(self._shards[number].rows.size for number in output.shards),
         )

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import note_position, reading_files
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.chat.reading import ROWS_THAT_SHOW_THE_SHAPE
 from weightline.ml.data.cleaning.cleaner import Cleaner, Piece
@@ -117,18 +118,22 @@ class ShardMaker:
 
     def _clean(self, shares: list[_Share]) -> list[None]:
         work = self._work
-        is_much = sum(share.group.size for share in shares) >= WORTH_PROCESSES_BYTES
+        size = sum(share.group.size for share in shares)
         batches = itertools.chain.from_iterable(map(self._batches, shares))
-        processes = self._processes if is_much else 1
+        processes = self._processes if size >= WORTH_PROCESSES_BYTES else 1
         unit = "rows" if self._nodes.size == 1 else f"rows on the first of {self._nodes.size} nodes"
-        for batch, tally in clean_all(batches, self._cleaners, processes, work.report.advance):
-            files = [work.shared.add(batch.folder / name, name) for name in ("rows", "index")]
-            work.shared.remember(
-                batch.key, Memo(files=files, details=tally.model_dump(mode="json"))
-            )
-            shutil.rmtree(batch.folder)
-            self.rows_cleaned += tally.read
-            work.report.progress(self.rows_cleaned, None, unit)
+        with reading_files("cleaning", size):
+            for batch, tally in clean_all(batches, self._cleaners, processes, work.report.advance):
+                files = [work.shared.add(batch.folder / name, name) for name in ("rows", "index")]
+                work.shared.remember(
+                    batch.key, Memo(files=files, details=tally.model_dump(mode="json"))
+                )
+                shutil.rmtree(batch.folder)
+                for piece in batch.pieces:
+                    if isinstance(piece.rows, Path):  # Another process may have read it.
+                        note_position(piece.rows, piece.file.size)
+                self.rows_cleaned += tally.read
+                work.report.progress(self.rows_cleaned, None, unit)
         return [None] * len(shares)
 
     def _batches(self, share: _Share) -> Iterator[Batch]:

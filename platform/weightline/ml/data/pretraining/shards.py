@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import reading_files
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.indexed import lengths_between, write_index
 from weightline.ml.data.node_group import NodeGroup
@@ -83,14 +84,15 @@ class ShardMaker:
         recalled = self._nodes.divide(recall, parts, lambda _: 1)
         missing = [part for part, memo in zip(parts, recalled, strict=True) if memo is None]
         shares = _slice_shares(missing, cost, self._nodes.size)
-        self._nodes.divide(store_slices, shares, lambda share: cost(share.part) / share.stride)
-        # What is left of a part in slices is to join them, which is far less work.
-        sliced = {share.part.file.path for share in shares}
-        made = iter(
-            self._nodes.divide(
-                make, missing, lambda part: cost(part) / (10 if part.file.path in sliced else 1)
+        with reading_files("tokenizing", sum(map(cost, missing)) / self._nodes.size):
+            self._nodes.divide(store_slices, shares, lambda share: cost(share.part) / share.stride)
+            # What is left of a part in slices is to join them, which is far less work.
+            sliced = {share.part.file.path for share in shares}
+            made = iter(
+                self._nodes.divide(
+                    make, missing, lambda part: cost(part) / (10 if part.file.path in sliced else 1)
+                )
             )
-        )
         return [memo or next(made) for memo in recalled]
 
     def _side_by_side(self, action: Callable[[T, int], R], items: list[T]) -> list[R]:

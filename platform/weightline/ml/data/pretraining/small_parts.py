@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.indexed import encode_index, lengths_between
 from weightline.ml.data.node_group import NodeGroup
@@ -43,13 +44,14 @@ class SmallParts:
         recalled = self._nodes.divide(
             lambda some: in_parallel(self._recall, some), groups, lambda _: 1
         )
-        made = iter(
-            self._nodes.divide(
-                lambda some: side_by_side(lambda group, _: self._make(group), some),
-                [group for group, memo in zip(groups, recalled, strict=True) if memo is None],
-                lambda group: group.size,
-            )
-        )
+        missing = [group for group, memo in zip(groups, recalled, strict=True) if memo is None]
+
+        def make(some: list[Group]) -> list[Memo]:
+            with working("tokenizing", len(some), "groups of small files") as work:
+                make_one = work.counting(self._make)
+                return side_by_side(lambda group, _: make_one(group), some)
+
+        made = iter(self._nodes.divide(make, missing, lambda group: group.size))
         for group, memo in zip(groups, recalled, strict=True):
             self._share_out(group, memo or next(made))
         return [self._memos.get(path) for path in paths]

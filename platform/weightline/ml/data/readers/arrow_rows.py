@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from weightline.base.errors import InputError
+from weightline.base.progress import note_position
 from weightline.ml.data.readers import formats
 from weightline.ml.data.readers.formats import Row, Struct, too_deep, too_long
 
@@ -133,7 +134,17 @@ def _opened(local: Path, name: str) -> Iterator[tuple[pa.Schema, Iterator[pa.Rec
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             if any(is_too_deep(field.type, 2) for field in reader.schema):
                 raise too_deep(name)
-            yield reader.schema, iter(batches)
+
+            def noting_position() -> Iterator[pa.RecordBatch]:
+                position = 0
+                for batch in batches:
+                    yield batch
+                    position = (
+                        file.tell() if is_stream else position + batch.get_total_buffer_size()
+                    )
+                    note_position(local, position)
+
+            yield reader.schema, noting_position()
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"{name}: is not a whole Arrow file ({str(error).strip().rstrip('.')}). "

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from weightline.base.progress import note_position
 from weightline.ml.data.readers.formats import FailedCell, Row, Struct
 
 SUFFIX = ".weightline.jsonl"
+_BYTES_AT_ONCE = 1 << 16
 _PLACE, _STRUCT, _FAILED = "weightline_place", "weightline_struct", "weightline_failed_cell"
 
 
@@ -30,7 +32,9 @@ def from_line(line: bytes, name: str) -> Row:
 
 def read_cleaned(local: Path, name: str) -> Iterator[Row]:
     with local.open("rb") as lines:
-        yield from (from_line(line, name) for line in lines)
+        while some := lines.readlines(_BYTES_AT_ONCE):
+            yield from (from_line(line, name) for line in some)
+            note_position(local, lines.tell())
 
 
 def _spelled(value: Any) -> Any:

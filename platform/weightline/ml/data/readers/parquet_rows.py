@@ -12,6 +12,7 @@ from thrift.Thrift import TException, TType
 from thrift.transport.TTransport import TFileObjectTransport
 
 from weightline.base.errors import InputError
+from weightline.base.progress import note_position
 from weightline.ml.data.readers import formats
 from weightline.ml.data.readers.arrow_rows import (
     is_string,
@@ -91,11 +92,13 @@ _MAX_EXPANSION = 30  # Of a vast page. Real text expands about four times.
 def read_parquet(local: Path, name: str, columns: list[str] | None = None) -> Iterator[Row]:
     number = 0
     with _opened(local, name) as file:
+        stored, rows = local.stat().st_size, file.metadata.num_rows
         for group in range(file.num_row_groups):
             size = _rows_at_once(local, name, file, group, columns, number + 1)
             for batch in file.iter_batches(size, [group], columns, use_threads=False):
                 yield from rows_of(batch, name, number + 1)
                 number += batch.num_rows
+                note_position(local, stored * number // max(rows, 1))
 
 
 def string_columns(local: Path, name: str) -> dict[str, bool]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from weightline.base.errors import InputError
+from weightline.base.progress import note_position
 from weightline.ml.data.readers import formats
 from weightline.ml.data.readers.documents import document_text
 from weightline.ml.data.readers.formats import DOCUMENTS, format_of, is_multibyte, name_of
@@ -55,19 +56,24 @@ def read_bytes(local: Path, name: str, size: int) -> Iterator[bytes]:
     """Compression is told by content, since browsers and servers undo it and keep the name."""
     try:
         with local.open("rb") as raw:
-            start = raw.peek(10)
-            for signature, decompressor in _DECOMPRESSORS.items():
-                if re.match(signature, start):
-                    yield from _streams(raw, decompressor, size)
-                    return
-            stream = gzip.GzipFile(fileobj=raw) if start.startswith(_GZIP) else raw
-            yield from iter(lambda: stream.read(size), b"")
+            for block in _decompressed(raw, size):
+                yield block
+                note_position(local, raw.tell())
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(
             f"{name}: its compressed data is damaged or cut short. Fetch or compress it again."
         ) from None
     except PermissionError:
         raise InputError(f"{name}: can't be read. Check its permissions.") from None
+
+
+def _decompressed(raw: io.BufferedReader, size: int) -> Iterator[bytes]:
+    start = raw.peek(10)
+    for signature, decompressor in _DECOMPRESSORS.items():
+        if re.match(signature, start):
+            return _streams(raw, decompressor, size)
+    stream = gzip.GzipFile(fileobj=raw) if start.startswith(_GZIP) else raw
+    return iter(lambda: stream.read(size), b"")
 
 
 def _streams(raw: IO[bytes], decompressor: Callable[[], Any], size: int) -> Iterator[bytes]:

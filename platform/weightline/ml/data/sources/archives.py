@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import working
 from weightline.ml.data.readers.formats import is_multibyte
 from weightline.ml.data.sources import unpacked_copies as copies
 from weightline.ml.data.sources.local import (
@@ -162,7 +163,8 @@ class Archives:
 
         def fill(folder: Path) -> Unpacked:
             scratch = folder / "download"
-            unpacked = unpack(fetch(scratch), name, folder / copies.FILES, self._encoding, room)
+            with working(f"unpacking {name}"):
+                unpacked = unpack(fetch(scratch), name, folder / copies.FILES, self._encoding, room)
             shutil.rmtree(scratch, ignore_errors=True)
             return unpacked
 

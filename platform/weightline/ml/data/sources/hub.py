@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weightline.base.errors import InputError, StoreUnavailable, WeightlineError, suggest
+from weightline.base.progress import working
 from weightline.ml.data.readers.formats import binary_by_name, format_of, is_converted, suffixes
 from weightline.ml.data.sources.local import is_litter, natural_order
 from weightline.recipe.data import HubDataset
@@ -67,8 +68,8 @@ def hub_files(dataset: HubDataset) -> list[StoredFile]:
             f"{dataset.name} has no text, JSON, CSV or Parquet files in its split {dataset.split}. "
             "Try its Parquet copy, with revision: refs/convert/parquet."
         )
-    with _hub(dataset):
-        hashes = in_parallel(lambda file: _sha256(dataset, file), files)
+    with _hub(dataset), working("pinning", len(files), "files") as work:
+        hashes = in_parallel(work.counting(lambda file: _sha256(dataset, file)), files)
     by_path = {file.path: sha256 for file, sha256 in zip(files, hashes, strict=True)}
     return [
         StoredFile(

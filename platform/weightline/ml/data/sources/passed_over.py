@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from weightline.base.errors import raise_together
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.readers.formats import (
     DOCUMENTS,
@@ -59,7 +60,8 @@ def without_unreadable(
         return None
 
     documents = [file for file in files if format_of(file.path) in DOCUMENTS]
-    found = zip(documents, in_parallel(fault, documents), strict=True)
+    with working("opening", len(documents), "documents") as opened:
+        found = zip(documents, in_parallel(opened.counting(fault), documents), strict=True)
     faults = {file: each for file, each in found if each}
     counts, problems = Counter(map(_folder, files)), []
     for folder, count in Counter(map(_folder, faults)).items():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from weightline.base.errors import InputError, raise_together
+from weightline.base.progress import counted, working
 from weightline.job.stage import PlanContext
 from weightline.ml.data.readers.formats import (
     binary_by_name,
@@ -66,6 +67,7 @@ def corpus_path(folder: str, number: int, name: str) -> str:
     return f"{folder}/{number:06}{suffixes(name)}"
 
 
+@working("listing the sources")
 def pin_corpus(recipe: Recipe, context: PlanContext, of_tasks: Collection[str | None]) -> Corpus:
     """Every file but those of hub data sets, in reading order.
 
@@ -166,7 +168,7 @@ def _pin(
         corpus.notes += archives.notes
     else:
         files = archives.local_files(entry, skipped=f"{context.store.storage.url}/")
-    for file in files:
+    for file in counted(files, "pinning", "files"):
         if isinstance(file, Found):
             yield file
         elif is_binary(file.path, file.name, group.encoding):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from weightline.base.errors import InputError, StoreError, StoreUnavailable, WeightlineError
 from weightline.base.hashing import fingerprint
+from weightline.base.progress import working
 from weightline.base.secrets import is_harmless_query
 from weightline.ml.data.sources import private_files as private
 from weightline.ml.data.sources.local import INDEXES, is_glob, is_litter, natural_order
@@ -199,6 +200,8 @@ def _is_public(url: str) -> bool:
 
 def _download(fs: Any, url: str, info: dict[str, Any], folder: Path) -> Path:
     """The last download is kept for as long as the server says that nothing has changed."""
+    from fsspec.callbacks import Callback
+
     modified = parsedate_tz(info.get("Last-Modified", ""))
     # A file may change again within the second that its date names.
     settled = modified if modified and time.time() - mktime_tz(modified) > 2 else None
@@ -208,7 +211,11 @@ def _download(fs: Any, url: str, info: dict[str, Any], folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f"{uuid.uuid4().hex}.partial"
         try:
-            fs.get_file(url, str(partial))
+            with working("downloading", info["size"], "bytes") as work:
+                counter = Callback(
+                    hooks={"count": lambda _, done: work.reach(done, info["size"], "bytes")}
+                )
+                fs.get_file(url, str(partial), callback=counter)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

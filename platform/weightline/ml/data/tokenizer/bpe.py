@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from weightline.base.errors import InputError
+from weightline.base.progress import count_towards_open_work
 from weightline.base.units import format_bytes
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.ml.data.node_group import NodeGroup
@@ -95,16 +96,18 @@ def train_tokenizer(
 
 def sample_text(selection: Selection, work: BuildContext) -> Iterator[str]:
     corpus, read = work.inputs["corpus"], 0
+    expected = min(SAMPLE_CHARACTERS, sum(file.size for file in corpus.files.values()))
     sources = zip(
         split_corpus(selection, work, NodeGroup(work)).train, selection.shares, strict=True
     )
     for parts, share in sources:
         for block in _spread_over(parts, int(SAMPLE_CHARACTERS * share), corpus):
             read += len(block)
-            work.report.progress(read, None, "characters")
+            work.report.progress(read, expected if read < expected else None, "characters")
             yield block
     if not read:
         raise InputError(f"{name_files(corpus, 'train/')}: no text to train on. Add some.")
+    count_towards_open_work(0, None, "")  # The library does not say how far its merges are.
 
 
 def _spread_over(parts: list[Part], budget: int, corpus: Artifact) -> Iterator[str]:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from weightline.base.errors import StageFailed
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.ml.export.card import CARD_FILE
 from weightline.ml.export.gguf import checks
@@ -31,6 +32,7 @@ _FINE_LIMIT, _COARSE_LIMIT = 0.25, 1.0
 _MASKS = (".attn.bias", ".attn.masked_bias")
 
 
+@working("making GGUF files")
 def make_files(kinds: Sequence[str], trust_remote_code: bool, work: BuildContext) -> Metrics:
     tools, threads = LlamaCpp.find("On the workers, export.gguf"), torch.get_num_threads()
     export, folder = work.inputs["hf_export"], work.scratch / "model"
@@ -61,7 +63,8 @@ def make_files(kinds: Sequence[str], trust_remote_code: bool, work: BuildContext
     metrics: Metrics = {}
     try:
         with work.report.busy():
-            tools.convert(folder, whole, own)
+            with working("converting with llama.cpp"):
+                tools.convert(folder, whole, own)
             checks.check_tokens(tools, whole, tokenizer)
             # Only here is there too little rounding to hide a fault of the conversion.
             unrounded = measured(whole, _UNROUNDED_LIMITS[own])

@@ -9,6 +9,7 @@ import torch
 from transformers import TrainerCallback
 
 from weightline.base.processes import collect_garbage_as_usual
+from weightline.base.progress import count_towards_open_work
 from weightline.job.build_context import RankInfo
 from weightline.ml.train.flops import useful_flops
 from weightline.ml.train.rank_agreement import Peers
@@ -45,9 +46,11 @@ class TrainingMetrics(TrainerCallback):
         self._flops = peers.sum_each_step(lambda _: math.ceil(self._own_flops / _FLOPS_PER_COUNT))
         self._watch_batches()
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         """Start-up ends here."""
         collect_garbage_as_usual()
+        # Not reported as progress, which would end the first step's longer time-out.
+        count_towards_open_work(state.global_step, state.max_steps, "steps")
         self._report.seconds.update(steps=0.0, saves=0.0, training_since=time.time())
         self._charged_at = time.monotonic()
 
