@@ -60,6 +60,23 @@ def test_a_long_run_logs_its_progress_ever_more_rarely(tmp_path, monkeypatch):
     assert len(lines) == 30 + 6
 
 
+def test_a_jobs_other_work_is_logged_as_rarely_and_its_steps_only_once(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("weightline_assets.run_log.time", clock)
+    log, lines, _ = run_log(Observer(), tmp_path)
+
+    for now in range(60):
+        clock.monotonic = lambda now=now: now
+        work = {"what": "fetching", "done": now, "total": 99, "unit": "bytes", "seconds_left": 7}
+        if now == 30:
+            log.tell(Event(kind="progress", data={"done": 4, "total": 4, "unit": "steps"}))
+        log.tell(
+            Event(kind="heartbeat", data={"work": work | {"unit": "steps"} if now > 30 else work})
+        )
+
+    assert lines == [*(f"fetching, {n} B of 99 B, 7s left" for n in (11, 22)), "4 of 4 steps"]
+
+
 def test_a_retry_does_not_show_the_loss_of_a_step_that_was_lost(tmp_path):
     log, lines, _ = run_log(Observer(), tmp_path)
 

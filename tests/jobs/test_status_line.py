@@ -112,6 +112,7 @@ def test_a_stage_shows_what_its_job_reports_and_then_its_own_work(log, monkeypat
         said = after("heartbeat", work={"what": "training", "seconds_left": 90, **steps})
         assert said == "training, 2 of 8 steps, 1m30s left, loss 2.500"
         assert after("heartbeat", work={"what": "uploading"}) == "uploading"
+        assert after("heartbeat", work={}) == "uploading"
         assert after("exited", code=0) == "publishing"
 
 

@@ -68,7 +68,9 @@ class Display(Observer):
         elif event.kind == "exited" and event.node == 0:
             self._forget_the_job()
         elif progress := work_in(event):
-            self._progress, self._names_its_work = progress, True
+            self._names_its_work = True
+            if str(progress):  # It has no work before its stage begins, and after it has ended.
+                self._progress = progress
         elif event.kind == "heartbeat":
             self._has_job = True
         # A stage that is built in this process needs no event to be shown.

@@ -246,7 +246,7 @@ class Materializer:
         )
         if decision.stage.trains:
             self.trainings.instruct(supervisor, decision.resolved)
-        with working("waiting for its job"):
+        with working("supervising its job"):
             return supervisor.run()
 
     def _later_requirements(self, decision: Decision) -> Iterator[Requirement]:

@@ -160,8 +160,8 @@ class Reporter:
         counts = {"advances": self._advances, "transferred": transferred_bytes()}
         state = {"busy": bool(self._silent_work), "waiting": self.waiting}
         data |= {"awaited": self.awaited} if self.awaited else {}
-        if self._rank == 0 and (progress := current_progress()):
-            data["work"] = progress._asdict()
+        if self._rank == 0:
+            data["work"] = (current_progress() or Progress())._asdict()
         self.emit("heartbeat", **counts, **state, **self.seconds, **data)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:

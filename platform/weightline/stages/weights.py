@@ -210,7 +210,8 @@ class Weights(Stage[TrainingParams]):
 
     @working("training")
     def build(self, params: TrainingParams, work: BuildContext) -> Metrics:
-        from weightline.ml.train.loop import train
+        with working("loading the libraries"):
+            from weightline.ml.train.loop import train
 
         options = TrainingOptions.model_validate(work.options)
         return train(params, options, work, OBJECTIVES[params.objective])

@@ -7,6 +7,7 @@ from typing import Any
 from transformers.trainer_callback import PrinterCallback
 
 from weightline.base.errors import Diverged, InputError
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.node import StoppedEarly
 from weightline.ml.models.loading import is_stock
@@ -141,6 +142,7 @@ def _trainer_arguments(
     }
 
 
+@working("preparing to train")
 def _prepared_trainer(setup: Setup) -> Any:
     """The objective's trainer, with what LoRA, the strategy and Muon need of any trainer."""
     params = setup.params
