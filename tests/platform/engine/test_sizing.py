@@ -117,7 +117,6 @@ def test_what_no_node_holds_is_refused_unless_nodes_may_be_added(empty_lab, monk
     assert in_a_cloud.derived.ranks.memory_bytes > 32 * GIB
 
 
-@pytest.mark.parametrize("hangs", [False, True])
 def test_ddp_asks_for_a_checkpoints_copy_only_where_the_nodes_have_room(empty_lab, monkeypatch):
     def asked(memory):
         nodes_have(monkeypatch, memory)
@@ -133,6 +132,7 @@ def test_ddp_asks_for_a_checkpoints_copy_only_where_the_nodes_have_room(empty_la
     assert asked("1Gi") == pytest.approx(without, abs=GIB)
 
 
+@pytest.mark.parametrize("hangs", [False, True])
 def test_a_cluster_that_does_not_answer_is_asked_once_and_refuses_nothing(
     empty_lab, monkeypatch, hangs
 ):
