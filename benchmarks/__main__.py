@@ -10,6 +10,8 @@ from pathlib import Path
 from benchmarks.harness import Bench, Figure
 
 NAMES = (
+    "fine_tuning",
+    "post_training",
     "throughput",
     "checkpoints",
     "tokenizing",
@@ -26,10 +28,15 @@ NAMES = (
 )
 """Each is a module here with `measure(bench)`, which yields figures."""
 
+_PATHS = {
+    "--problems": "a file like GSM8K's train.jsonl to fine-tune on, in place of made-up rows",
+    "--trl": "a virtual environment with TRL and PEFT, in place of this one",
+    "--llama-factory": "one with LLaMA-Factory, which is otherwise left out",
+}
 _NO_CALLS_HOME = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "DAGSTER_DISABLE_TELEMETRY": "1",
-    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
 
@@ -43,7 +50,7 @@ def row(figure: Figure) -> str:
     cells = (
         f"{figure.what}: {_amount(ours, figure.unit)}",
         f"{figure.baseline}: {_amount(theirs, figure.unit)}",
-        f"{figure.ratio:.3g} ({spread})",
+        f"{figure.ratio:.3g}{' times as fast' * figure.as_speed} ({spread})",
         f"{target}, **missed**" if figure.missed else target,
     )
     return f"| {' | '.join(cells)} |"
@@ -58,6 +65,8 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}")
     parser.add_argument("--quick", action="store_true", help="small inputs, to see that they run")
     parser.add_argument("--gpu", action="store_true", help="train and score on one GPU")
+    for flag, meaning in _PATHS.items():
+        parser.add_argument(flag, type=lambda path: Path(path).absolute(), help=meaning)
     asked = parser.parse_args()
     if unknown := [name for name in asked.names if name not in NAMES]:
         parser.error(f"{unknown[0]} is no benchmark. Choose from {', '.join(NAMES)}.")
@@ -73,7 +82,9 @@ def main() -> None:
     print("| weightline | baseline | ratio (range) | target |\n| --- | --- | --- | --- |")
     for name in asked.names or NAMES:
         with tempfile.TemporaryDirectory(prefix="weightline-bench-") as folder:
-            bench = Bench(Path(folder), asked.quick, asked.gpu)
+            bench = Bench(
+                Path(folder), asked.quick, asked.gpu, asked.problems, asked.trl, asked.llama_factory
+            )
             for figure in importlib.import_module(f"benchmarks.{name}").measure(bench):
                 print(row(figure), flush=True)
 

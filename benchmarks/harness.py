@@ -23,10 +23,12 @@ class Figure:
     unit: str = "s"
     at_least: float | None = None
     at_most: float | None = None
+    as_speed: bool = False
+    """The pairs are times, and the ratio says how many times as fast ours is."""
 
     @property
     def ratios(self) -> list[float]:
-        return [ours / theirs for ours, theirs in self.pairs]
+        return [theirs / ours if self.as_speed else ours / theirs for ours, theirs in self.pairs]
 
     @property
     def ratio(self) -> float:
@@ -45,6 +47,11 @@ class Bench:
     quick: bool = False
     """Small inputs, once: enough to see that a benchmark works, and too little for a figure."""
     gpu: bool = False
+    problems: Path | None = None
+    """Questions and answers to fine-tune on, in place of made-up ones."""
+    trl: Path | None = None
+    llama_factory: Path | None = None
+    """The virtual environments of the two peers."""
 
     def pairs(
         self, ours: Callable[[], float], baseline: Callable[[], float], repeats: int = 3
@@ -79,15 +86,16 @@ def seconds(action: Callable[[], object]) -> float:
 
 def python(*words: str | Path) -> str:
     """Run a new interpreter, and return its standard output."""
-    return _output([sys.executable, *map(str, words)])
+    return output_of([sys.executable, *words])
 
 
 def weightline(project: Path, *words: str) -> str:
     return python("-m", "weightline_jobs.cli", *words, "--project", project)
 
 
-def _output(command: Sequence[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+def output_of(words: Sequence[str | Path], folder: Path | None = None) -> str:
+    command = [*map(str, words)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr}")
     return done.stdout

@@ -29,3 +29,9 @@ def test_a_row_judges_the_median_ratio_and_shows_its_range(benchmarks, target, v
     figure = benchmarks.Figure("ours", "theirs", [(1, 1), (4, 2), (27, 3)], **target)
 
     assert benchmarks.row(figure) == f"| ours: 4 s | theirs: 2 s | 2 (1 to 9) | {verdict} |"
+
+
+def test_half_the_time_is_twice_the_speed(benchmarks):
+    figure = benchmarks.Figure("ours", "theirs", [(1, 2)], at_least=2, as_speed=True)
+
+    assert benchmarks.row(figure).endswith("| 2 times as fast (one run) | ≥ 2 |")
