@@ -39,6 +39,7 @@ class Run:
         self.resolver, self.name = resolver, str(resolver.target)
         self.until, self.clear_cache = until, clear_cache
         self.materializer = Materializer(resolver, clear_cache)
+        self.materializer.builds_after_check = True
         self.order = build_order(resolver.recipe, self.name, until)
         self.to_build: list[Decision] = []
         self.empty: EmptyPartition | None = None

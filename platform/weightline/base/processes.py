@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import gc
+import os
+import select
 import signal
 import socket
 import threading
@@ -18,6 +20,7 @@ COMMAND_VARIABLE = "WEIGHTLINE_COMMAND_IN"
 """The processes of a user's command inherit it. It holds a folder that is one attempt's own."""
 _USUAL_THRESHOLD = gc.get_threshold()[0]
 _START_TOLERANCE_SECONDS = 2
+_BRIEF_SECONDS = 0.05
 
 
 class ProcessIdentity(BaseModel):
@@ -86,6 +89,19 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
     deadline = time.monotonic() + 5
     while any(map(is_alive, doomed)) and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def pause_until_exit(processes: Iterable[psutil.Process], seconds: float) -> None:
+    """Sleep, but only until one of them ends. Where the system can't tell, sleep briefly."""
+    with contextlib.ExitStack() as opened:
+        exits = select.poll()
+        try:
+            for process in processes:
+                exits.register(number := os.pidfd_open(process.pid), select.POLLIN)
+                opened.callback(os.close, number)
+        except (AttributeError, OSError):
+            seconds = min(seconds, _BRIEF_SECONDS)
+        exits.poll(1000 * seconds)
 
 
 def signal_name(number: int) -> str:

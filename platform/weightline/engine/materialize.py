@@ -17,6 +17,7 @@ from weightline.engine.graph import stages_after
 from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import cancellation_scopes
 from weightline.engine.plan import Decision, decide, decide_by_key, make_plan
+from weightline.engine.preloading import imports_of, prepare_clusters
 from weightline.engine.resolver import Resolver, training_fingerprint
 from weightline.engine.sizing import Sizer
 from weightline.engine.trainings import Trainings
@@ -61,6 +62,8 @@ class Materializer:
         self.dagster_run_id: str | None = None
         self.asked_for: set[StageRef] = set()
         """The run's stages, so that an early job can look for what the later ones need."""
+        self.builds_after_check = False
+        """If so, `check` tells the clusters which jobs to expect."""
         self._checked: set[StageRef] = set()
         self._warnings: list[str] = []
         self._said: set[str] = set()
@@ -77,6 +80,8 @@ class Materializer:
         self.asked_for.update(order)
         plan = make_plan(self.resolver, order)
         to_build = [each for each in plan if each.status == "build"]
+        if self.builds_after_check:  # Before the preflights, which may take seconds.
+            prepare_clusters(to_build)
         for decision in to_build:
             self.preflight(decision)
         sizer = Sizer(self.resolver, plan=plan)
@@ -243,6 +248,7 @@ class Materializer:
             observer,
             is_cancelled=lambda: self._is_cancelled(decision.ref),
             with_more=sizer.with_more,
+            imports=imports_of(decision),
         )
         if decision.stage.trains:
             self.trainings.instruct(supervisor, decision.resolved)

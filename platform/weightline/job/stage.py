@@ -207,6 +207,8 @@ class Stage(BackEnd[P]):
     """`partitions.continue_from` gives it other inputs."""
     trains: ClassVar[bool] = False
     """It has checkpoints, an estimate, a limit of cost and a tracked run."""
+    loads_models: ClassVar[bool] = False
+    """Its job imports torch and transformers, though it runs on CPUs."""
     scores: ClassVar[bool] = False
     """Its metrics are the model's scores."""
     judges: ClassVar[bool] = False

@@ -92,6 +92,8 @@ class Supervisor:
     cost_limit: CostLimit | None = None
     with_more: Callable[[Task, Literal["memory", "disk"]], Task | None] = lambda *_: None
     """The task with a larger derived request, if its cluster can grant one."""
+    imports: Sequence[str] = ()
+    """For `Launch.imports`."""
     _ours: Attempt | None = None
 
     def run(self) -> tuple[Manifest, bool]:
@@ -247,6 +249,7 @@ class Supervisor:
         attempt, task = watch.attempt, watch.attempt.task
         cluster = self.cluster_named(str(task.made.cluster))
         launch = launch_of(task, self.store, cluster, self.compute, avoid_hosts)
+        launch = replace(launch, imports=self.imports)
         try:
             job_id = self._once_the_queue_opens(lambda: cluster.submit(launch), watch, lease)
         except ClusterUnavailable:

@@ -80,10 +80,10 @@ class Follower:
         self.without_progress = 0.0 if progressed else self.without_progress + gap
         self.without_events = 0.0 if heard else self.without_events + gap
 
-    def pause(self) -> None:
+    def pause(self, sleep: Callable[[float], None] | None = None) -> None:
         """Briefly at first, so that a short stage is not kept waiting."""
         shortest = 0.05 if self.attempt.store.storage.on_disk else 0.25
-        time.sleep(min(shortest + (time.monotonic() - self._began) / 200, 2.0))
+        (sleep or time.sleep)(min(shortest + (time.monotonic() - self._began) / 200, 2.0))
 
     def _skip_the_middle(self) -> None:
         """Heartbeats carry totals, so a job of days is known from its first and last chunks."""
@@ -134,7 +134,7 @@ class Watch:
 
     def until_over(self, limits: Compute, lease: Lease, is_cancelled: Callable[[], bool]) -> None:
         name, job = self.attempt.task.name, self.attempt.job()
-        self._limits = limits
+        self._limits, sleep = limits, functools.partial(self._cluster.pause, name)
         if job and (hint := self._cluster.how_to_watch(name, job.id)):
             self._observer.note(hint)
         while not self.is_over():
@@ -148,7 +148,7 @@ class Watch:
             if cause := "cancelled" if is_cancelled() else self._limit_reached(limits):
                 self.attempt.record(Stop(cause=cause))
                 return
-            self._follower.pause()
+            self._follower.pause(sleep if self.is_reachable else None)
 
     def conclude(self) -> Outcome:
         """Leave nothing running, and say what happened. The caller records it."""

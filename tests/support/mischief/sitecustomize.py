@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import os
+import runpy
 import sys
 import time
 from pathlib import Path
@@ -68,8 +69,21 @@ if "WEIGHTLINE_TEST_WARM" in os.environ:  # This file hides the `sitecustomize` 
     with contextlib.suppress(ImportError):
         importlib.import_module("warm_start").hand_over()
 
-if "weightline.engine.rank_main" in sys.orig_argv[:4] and "WEIGHTLINE_TEST_FAULTS" in os.environ:
-    from weightline.base.processes import collect_garbage_rarely
 
-    collect_garbage_rarely()
-    install(Path(os.environ["WEIGHTLINE_TEST_FAULTS"]))
+def install_in_a_rank():
+    if "weightline.engine.rank_main" in sys.orig_argv[:4]:
+        from weightline.base.processes import collect_garbage_rarely
+
+        collect_garbage_rarely()
+        install(Path(os.environ["WEIGHTLINE_TEST_FAULTS"]))
+
+
+def run_module(*arguments, real=runpy.run_module, **options):
+    install_in_a_rank()
+    return real(*arguments, **options)
+
+
+if "WEIGHTLINE_TEST_FAULTS" in os.environ:
+    install_in_a_rank()
+    if "weightline.runtime.warm.server" in sys.orig_argv[:4]:  # Its forks become ranks later.
+        runpy.run_module = run_module

@@ -19,6 +19,7 @@ import pytest
 
 from support.warm.startup import warm_migrations
 from support.warm.startup.warm_start import SERVERS_VARIABLE
+from weightline.runtime.warm.forks import ROOM, ROOM_VARIABLE
 
 STARTUP = str(Path(__file__).with_name("startup"))
 
@@ -93,8 +94,8 @@ def _start_server(folder, kind, env):
         listener.bind(f"{folder}/{kind}")
         listener.listen(64)
         return subprocess.Popen(
-            [sys.executable, "-uP", program, kind, str(listener.fileno())],
-            env=env,
+            [sys.executable, "-uP", program, kind, str(listener.fileno()), ROOM],
+            env=env | {ROOM_VARIABLE: ROOM},  # A fork may become the product's warm process.
             cwd=folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -54,7 +54,7 @@ def _import_for_ranks():
 
     del sys.modules["torch.distributed.run"]  # It will run as `__main__`.
 
-    for module in ("runtime.worker.launcher", "engine.execute", "ml.train.loop"):
+    for module in ("runtime.worker.agent", "engine.execute", "ml.train.loop"):
         importlib.import_module(f"weightline.{module}")
 
 

@@ -121,6 +121,8 @@ class Launch:
     """Variables that hold a secret, though neither their names nor their values show it."""
     derived: Derived = field(default_factory=Derived)
     """As `Cluster.requests` gave them."""
+    imports: Sequence[str] = ()
+    """Modules that its ranks will import, for a cluster that can do so once for many jobs."""
 
     @classmethod
     def on(
@@ -254,9 +256,17 @@ class Cluster(ABC, Generic[S]):
     def describe(self, launch: Launch) -> str:
         """Exactly what `submit` would run or send, without secrets. It needs no cluster."""
 
+    def prepare(self, launch: Launch) -> None:
+        """A gang like this one will be submitted soon. It returns at once, and never fails."""
+        return None
+
     def how_to_watch(self, name: str, job_id: str) -> str | None:
         """For the person who ran it: the job's id, its log, and the cluster's own commands."""
         return None
+
+    def pause(self, name: str, seconds: float) -> None:
+        """Between two looks at a gang. A cluster that learns of its end at once returns then."""
+        time.sleep(seconds)
 
     def expect_change(self, name: str) -> None:
         """Workers have reported their end. A cluster that is asked rarely should be asked now."""

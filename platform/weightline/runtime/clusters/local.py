@@ -21,7 +21,13 @@ import psutil
 from pydantic import PositiveInt
 
 from weightline.base.findings import Finding
-from weightline.base.processes import is_alive, kill_all, processes_with, signal_name
+from weightline.base.processes import (
+    is_alive,
+    kill_all,
+    pause_until_exit,
+    processes_with,
+    signal_name,
+)
 from weightline.job.task import Layout
 from weightline.runtime.clusters.base import (
     Cluster,
@@ -34,10 +40,14 @@ from weightline.runtime.clusters.base import (
     secrets_unset_here,
 )
 from weightline.runtime.clusters.shell import join, with_setup
+from weightline.runtime.warm.client import Fork, import_ahead, is_possible, start_as_fork
+from weightline.runtime.warm.forks import Program
+from weightline.runtime.worker.launcher import rank_variables
 from weightline.runtime.worker.machine import listed_gpus
 from weightline.store.storage import Storage
 
 _SECONDS = 10
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 # Every process of a gang inherits it, so leftovers are found by identity and never by name.
 _JOB_VARIABLE = "WEIGHTLINE_JOB"
@@ -56,6 +66,13 @@ class LocalCluster(Cluster[LocalSettings]):
     def __init__(self, name: str, settings: LocalSettings, home: Path) -> None:
         super().__init__(name, settings, home)
         self._agents: dict[str, list[psutil.Process]] = {}
+        self._inherited: dict[str, str] | None = None
+
+    def prepare(self, launch: Launch) -> None:
+        # Libraries that this process imports later set variables, which would rule a fork out.
+        self._inherited = self._inherited or dict(os.environ)
+        if env := self._env_of_fork(launch):
+            import_ahead(env, [launch.arguments[1], *launch.imports])
 
     def submit(self, launch: Launch) -> str:
         if not self._find_agents(launch.name):
@@ -66,10 +83,15 @@ class LocalCluster(Cluster[LocalSettings]):
 
     def status(self, name: str) -> Status:
         agents = self._find_agents(name)
-        codes = [agent.poll() for agent in agents if isinstance(agent, psutil.Popen)]
+        codes = [agent.poll() for agent in agents if isinstance(agent, psutil.Popen | Fork)]
         if signals := [signal_name(-code) for code in codes if code and code < 0]:
             return Status("ended", f"a worker on {socket.gethostname()} was killed by {signals[0]}")
         return Status("running" if any(map(is_alive, agents)) and not any(codes) else "ended")
+
+    def pause(self, name: str, seconds: float) -> None:
+        # A look takes a core from the job, and its agent reports no more often than this.
+        alive = list(filter(is_alive, self._agents.get(name, [])))
+        pause_until_exit(alive, max(seconds, _SECONDS_BETWEEN_LOOKS) if alive else seconds)
 
     def logs(self, name: str) -> Iterator[str]:
         for path in sorted(self._folder(name).glob("*.log")):
@@ -83,7 +105,7 @@ class LocalCluster(Cluster[LocalSettings]):
                 agent.resume()
         deadline = time.monotonic() + grace_seconds
         while any(map(is_alive, agents)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+            time.sleep(0.01)
         while leftovers := _processes_of(name):
             kill_all(leftovers)
         self.status(name)  # Reaps the agents that this process started.
@@ -125,16 +147,24 @@ class LocalCluster(Cluster[LocalSettings]):
         return submitted_from == socket.gethostname()
 
     def _start(self, launch: Launch, node: int) -> psutil.Process:
-        with (self._folder(launch.name) / f"node-{node}.log").open("ab") as log:
-            return psutil.Popen(
-                self._command(launch),
-                env={**os.environ, **self._env(launch, node)},
-                cwd=self._folder(launch.name),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        folder, own = self._folder(launch.name), self._env(launch, node)
+        log = folder / f"node-{node}.log"
+        agent = Program(self._command(launch), {**os.environ, **own}, str(folder), str(log))
+        if env := self._env_of_fork(launch):
+            modules = [launch.arguments[1], *launch.imports]
+            if fork := start_as_fork(agent._replace(env=env), modules):
+                return fork
+        return agent.start_anew(new_session=True)
+
+    def _env_of_fork(self, launch: Launch) -> dict[str, str] | None:
+        """None for a job that can't be one. Its rank is a fork too, so they are the rank's."""
+        layout = launch.layout
+        # With a GPU in sight, an import may start CUDA. And torchrun starts its ranks anew.
+        is_plain = layout.all_nodes == layout.world_size == 1 and not layout.all_gpus
+        if not (is_plain and launch.imports) or self.settings.setup:
+            return None
+        env = {**(self._inherited or os.environ), **self._env(launch, 0)}
+        return rank_variables(layout, env) if is_possible(env) else None
 
     def _command(self, launch: Launch) -> list[str]:
         return with_setup(self.settings.setup, [sys.executable, *launch.arguments])

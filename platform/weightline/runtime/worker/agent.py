@@ -1,6 +1,6 @@
 """A node's agent. It starts the ranks or the server, speaks to the store, and stops them in time.
 
-It imports no training library, so it lives through whatever happens to the ranks.
+It calls no training library, so it lives through whatever happens to the ranks.
 """
 
 import os
@@ -27,6 +27,8 @@ from weightline.store.disk import is_full_disk
 from weightline.store.manifest import Record
 
 _POLL_SECONDS = 0.05
+# Each look takes a core from ranks that use them all.
+_SECONDS_BETWEEN_LOOKS_AT_RANKS = 0.25
 # Of the grace period, the ranks may use this much to save. The rest is for the upload.
 _SHARE_FOR_SAVING = 0.75
 _WORTH_SAVING: set[Cause | None] = {None, "cancelled", "preempted"}
@@ -130,7 +132,7 @@ class Agent:
             if asked_at and time.monotonic() - asked_at > limit:
                 events.report.warn("The ranks did not save in time. Raise compute.grace_period.")
                 return
-            time.sleep(_POLL_SECONDS)
+            ranks.pause(_SECONDS_BETWEEN_LOOKS_AT_RANKS)
 
     def _serve(self, server: Server, events: EventUploader) -> int:
         if (leader := self._wait_for_nodes(1, events)) is None:

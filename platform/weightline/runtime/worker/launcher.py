@@ -4,16 +4,25 @@ import contextlib
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import psutil
 
-from weightline.base.processes import command_processes, is_alive, kill_all, signal_name
+from weightline.base.processes import (
+    command_processes,
+    is_alive,
+    kill_all,
+    pause_until_exit,
+    signal_name,
+)
 from weightline.job.events import Reporter
 from weightline.job.node import Node
+from weightline.job.task import Layout
+from weightline.runtime.warm.forks import Program
+from weightline.runtime.warm.spare import ForkedChild, start_in_spare
 from weightline.runtime.worker.faults import full_disk_message, is_full
 
 SERVER_VARIABLE = "WEIGHTLINE_SERVER_URL"
@@ -48,21 +57,16 @@ class Ranks:
         self._node, self._report = node, report
         self._ranks: dict[int, psutil.Process | None] = {}
         self._asked_to_stop = False
-        task, env = node.task, self._env() | {AGENT_VARIABLE: str(os.getpid())}
+        task = node.task
+        env = rank_variables(task.layout, os.environ) | {AGENT_VARIABLE: str(os.getpid())}
         self._module, self._runs_command = program
         self._count = 1 if self._runs_command else task.layout.processes_per_node
         if self._runs_command:
             first = node.index * task.layout.processes_per_node
             env |= {"RANK": str(first), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
-        with node.output.open("ab") as output:
-            self._child = psutil.Popen(
-                self._command(address, port),
-                env=env | ({SERVER_VARIABLE: server_url} if server_url else {}),
-                cwd=node.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
+        env |= {SERVER_VARIABLE: server_url} if server_url else {}
+        ranks = Program(self._command(address, port), env, str(node.folder), str(node.output))
+        self._child: ForkedChild | psutil.Popen = start_in_spare(ranks) or ranks.start_anew()
 
     @property
     def succeeded(self) -> bool:
@@ -82,6 +86,10 @@ class Ranks:
         elif code and len(self._ranks) < self._count:
             self._report_early_kill()
         return code is None
+
+    def pause(self, seconds: float) -> None:
+        """It is cut short if they end."""
+        pause_until_exit([self._child], seconds)
 
     def ask_to_stop(self) -> None:
         """A rank that trains saves first. Any other just ends."""
@@ -163,20 +171,21 @@ class Ranks:
         options = [f"--{name}={value}" for name, value in torchrun.items()]
         return [sys.executable, "-m", "torch.distributed.run", *options, *rank]
 
-    def _env(self) -> dict[str, str]:
-        layout = self._node.task.layout
-        threads = str(max(1, (layout.cpus or _usable_cores()) // layout.processes_per_node))
-        limits = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), threads)
-        # A launcher's variables may have leaked in from the shell that submitted the job.
-        foreign = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-        inherited = {name: value for name, value in os.environ.items() if name not in foreign}
-        if not layout.gpus_per_node:  # Left to guess, DeepSpeed warns whenever it is imported.
-            inherited.setdefault("DS_ACCELERATOR", "cpu")
-        if layout.cpus:
-            return _DEFAULT_ENV | inherited | limits
-        # Alone, torch's own choice of threads is best. In a gang, torchrun's choice is one.
-        shared = {"OMP_NUM_THREADS": threads} if layout.world_size > 1 else {}
-        return _DEFAULT_ENV | shared | inherited
+
+def rank_variables(layout: Layout, env: Mapping[str, str]) -> dict[str, str]:
+    """For the ranks of an agent that has `env`."""
+    threads = str(max(1, (layout.cpus or _usable_cores()) // layout.processes_per_node))
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), threads)
+    # A launcher's variables may have leaked in from the shell that submitted the job.
+    foreign = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    inherited = {name: value for name, value in env.items() if name not in foreign}
+    if not layout.gpus_per_node:  # Left to guess, DeepSpeed warns whenever it is imported.
+        inherited.setdefault("DS_ACCELERATOR", "cpu")
+    if layout.cpus:
+        return _DEFAULT_ENV | inherited | limits
+    # Alone, torch's own choice of threads is best. In a gang, torchrun's choice is one.
+    shared = {"OMP_NUM_THREADS": threads} if layout.world_size > 1 else {}
+    return _DEFAULT_ENV | shared | inherited
 
 
 def _usable_cores() -> int:

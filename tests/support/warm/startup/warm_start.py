@@ -9,6 +9,7 @@ _SERVER_OF = {
     "weightline_jobs.cli": "command",
     "weightline_jobs.cli.partition_main": "command",
     "weightline.engine.rank_main": "rank",
+    "weightline.runtime.warm.server": "rank",
     "torch.distributed.run": "rank",
 }
 
