@@ -25,7 +25,8 @@ sys.exit(code or signal.sigwait([signal.SIGTERM]))
 REPORT = """
 import sys, warm_start
 warm_start.hand_over()
-print("forked:", warm_start.is_fork, file=sys.stderr)
+with open(__file__.replace("sitecustomize.py", "started"), "a") as started:
+    print(sys.orig_argv[2], warm_start.is_fork, file=started)
 """
 
 
@@ -94,10 +95,18 @@ def test_there_is_no_fork_if_it_is_unwanted_or_its_imports_would_differ(start, e
     assert started.pid == working.pid
 
 
-def test_a_rank_is_a_fork(empty_lab):
+@pytest.mark.parametrize(
+    ("switch", "expected"),
+    [
+        ("1", ["weightline.runtime.warm.server True"]),
+        ("0", ["weightline.worker False", "weightline.engine.rank_main True"]),
+    ],
+)
+def test_the_products_warm_process_is_a_fork_or_else_the_rank_is(empty_lab, switch, expected):
     ahead = empty_lab.write("ahead/sitecustomize.py", REPORT).parent
-    empty_lab.env["PYTHONPATH"] = f"{ahead}:{os.environ['PYTHONPATH']}"
+    empty_lab.env = {"PYTHONPATH": f"{ahead}:{os.environ['PYTHONPATH']}", "WEIGHTLINE_WARM": switch}
 
     empty_lab.cli("run", "tiny", "--until", "tokenizer")
 
-    assert "forked: True" in empty_lab.cli("logs", "tiny/tokenizer").stdout
+    started = (ahead / "started").read_text().splitlines()
+    assert started[1:] == expected

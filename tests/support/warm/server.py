@@ -19,6 +19,8 @@ from unittest import mock
 
 import warm_start
 
+from weightline.runtime.warm.forks import ROOM_VARIABLE
+
 # Compiled code reads these, or a library searches for them, which `_import_for` can't see.
 _READ_UNSEEN = (
     *("LANG", "LC_", "LD_", "MALLOC_", "PYTHON", "TZ"),
@@ -175,6 +177,7 @@ def _die_with(lifeline):
 
 
 def main():
+    del os.environ[ROOM_VARIABLE]
     codes = []
 
     @atexit.register  # The first to be registered runs last.
