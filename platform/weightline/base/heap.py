@@ -9,7 +9,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and the next step faults it in again.
 
-    Only for steps of one shape: with changing ones, the heap would fill with holes.
+    The process then stays at its peak size.
     """
     _set(_M_MMAP_MAX, 0)
     _set(_M_TRIM_THRESHOLD, -1)

@@ -1,5 +1,6 @@
 """The memory of one training process at its peak."""
 
+import math
 from dataclasses import replace
 
 from weightline.ml.train.speed_ups.architectures import FLATTENED, can_slice
@@ -8,6 +9,7 @@ from weightline.ml.train.workload import (
     SLICE_COPIES,
     Workload,
     slices_kept,
+    tokens_per_pass,
     tokens_per_slice,
 )
 from weightline.recipe.train import MUON
@@ -177,12 +179,24 @@ def peak_memory(work: Workload, capacity: float | None = None) -> float:
 
 def tensor_parts(work: Workload) -> Parts:
     """The tensors that exist at the fullest moment of a step."""
+    work = _with_one_pass_as_micro_batch(work)
     buffers = _buffers(work) + _table_with_rows(work)
     moments = [each | {"buffers": each.get("buffers", 0) + buffers} for each in _passes(work)]
     update = _update_scratch(work) + (0 if work.shards_weights else buffers)
     moments.append({"gradients": _gradients(work), "buffers": update})
     parts = _held(work) | max(moments, key=lambda moment: sum(moment.values()))
     return {name: size for name, size in parts.items() if size}
+
+
+def _with_one_pass_as_micro_batch(work: Workload) -> Workload:
+    dimensions = work.dimensions
+    most = tokens_per_pass(dimensions, work.strategy, work.processes, work.on_gpu)
+    is_flat = dimensions.model_type in FLATTENED and not work.eager_attention
+    # A mixture may have a balancing loss, which needs the whole micro-batch.
+    stays_whole = dimensions.expert_parameters or work.arguments.get("neftune_noise_alpha")
+    if not (most and work.cost.takes_passes and is_flat) or stays_whole:
+        return work
+    return replace(work, micro_batch=min(work.micro_batch, math.ceil(most / work.length)))
 
 
 def state_bytes(work: Workload) -> float:

@@ -22,7 +22,7 @@ class Sft(Objective):
     rows = AnsweredRows()
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
-        return Cost(is_padded=True, flattens=True)
+        return Cost(is_padded=True, flattens=True, takes_passes=True)
 
     def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
         scored = batch["labels"] >= 0

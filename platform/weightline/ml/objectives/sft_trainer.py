@@ -12,13 +12,21 @@ from trl import SFTConfig, SFTTrainer
 from weightline.base.errors import InputError
 from weightline.ml.data.chat.row_format import StoredRow
 from weightline.ml.train.library_internals import attention_of
-from weightline.ml.train.setup import Setup
+from weightline.ml.train.setup import Setup, dimensions_of_start
 from weightline.ml.train.speed_ups.compiling import asks_for_compiling
 from weightline.ml.train.speed_ups.dealing import DealtRows, evenly, like_with_like
 from weightline.ml.train.speed_ups.flat_attention import examples_apart
-from weightline.ml.train.speed_ups.isolation import can_flatten, examples_see_each_other
+from weightline.ml.train.speed_ups.flat_batches import draws_noise
+from weightline.ml.train.speed_ups.flat_rows import in_passes, shared_length, with_opening_once
+from weightline.ml.train.speed_ups.isolation import (
+    PADDING_INSTEAD,
+    can_flatten,
+    examples_see_each_other,
+)
+from weightline.ml.train.workload import tokens_per_pass
 
 _IGNORED = -100
+_NOT_FOR_THE_MODEL = ("token_count", "example_lengths", "shared_length")
 
 
 def make_trainer(setup: Setup) -> Any:
@@ -46,6 +54,13 @@ def make_trainer(setup: Setup) -> Any:
             arguments.per_device_train_batch_size,
             setup.work.rank_info.world_size,
         )
+        ranks = setup.work.rank_info
+        trainer.tokens_per_pass = tokens_per_pass(
+            dimensions_of_start(setup.work),
+            setup.options.strategy,
+            ranks.world_size,
+            ranks.uses_gpus,
+        )
     if packed or flat:
         trainer.add_callback(_IsolationCheck(trainer, setup))
     return trainer
@@ -59,6 +74,16 @@ def _depends_on_micro_batches(trainer: Any) -> bool:
 
 class _Trainer(SFTTrainer):
     is_compiled = False
+    shares_openings = False
+    tokens_per_pass: int | None = None
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        step = super().training_step
+        if not (self.tokens_per_pass and "example_lengths" in inputs):
+            return step(model, inputs, *args, **kwargs)
+        # Each loss is divided by the whole step's tokens, so they add up.
+        passes = in_passes(inputs, self.tokens_per_pass)
+        return torch.stack([step(model, each, *args, **kwargs) for each in passes]).sum()
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self.unpacked(inputs) as for_the_model:
@@ -67,11 +92,13 @@ class _Trainer(SFTTrainer):
     @contextlib.contextmanager
     def unpacked(self, batch: dict[str, Any]) -> Any:
         """What the model takes of a batch. Call the model within it."""
-        inputs = {name: value for name, value in batch.items() if name != "token_count"}
-        lengths = inputs.pop("example_lengths", ())
+        inputs = {name: value for name, value in batch.items() if name not in _NOT_FOR_THE_MODEL}
+        lengths, prompts = batch.get("example_lengths", ()), None
+        if self.shares_openings and len(lengths) > 1 and (shared := batch["shared_length"]):
+            inputs, lengths, prompts = with_opening_once(inputs, lengths, shared)
         with contextlib.ExitStack() as stack:
             if len(lengths) > 1:
-                stack.enter_context(examples_apart(lengths, in_one_group=self.is_compiled))
+                stack.enter_context(examples_apart(lengths, self.is_compiled, prompts))
             yield inputs
 
 
@@ -88,6 +115,7 @@ class _Collator:
         batch = collate([self._labelled(row) for row in rows])
         if self.flat:
             batch["example_lengths"] = [n for n in batch["cu_seq_lens_q"].diff().tolist() if n]
+            batch["shared_length"] = shared_length(batch, batch["example_lengths"])
         # No mask shows the padding of a packed batch.
         return batch | {"token_count": sum(len(row["input_ids"]) for row in rows)}
 
@@ -99,7 +127,7 @@ class _Collator:
 
 
 class _IsolationCheck(TrainerCallback):
-    """Falls back to padding, if the examples in a row see each other."""
+    """Falls back to padding if a row's examples see each other, and says if they may share."""
 
     def __init__(self, trainer: Any, setup: Setup) -> None:
         self._trainer, self._work = trainer, setup.work
@@ -107,6 +135,7 @@ class _IsolationCheck(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         model, collator = self._trainer.model, self._trainer.data_collator
         if not examples_see_each_other(model, self._scores):
+            self._trainer.shares_openings = collator.flat and self._can_share()
             return
         if collator.packed:
             model_type = model.config.get_text_config().model_type
@@ -118,11 +147,28 @@ class _IsolationCheck(TrainerCallback):
         if isinstance(rows := self._trainer.train_dataset, DealtRows):
             rows.deal = like_with_like
         if self._work.rank_info.rank == 0:
-            self._work.report.note("Padding the rows: end to end, they would see each other.")
+            self._work.report.note(PADDING_INSTEAD)
+
+    def _can_share(self) -> bool:
+        trainer, model = self._trainer, self._trainer.model
+        # Examples would share their dropout, and a router's balance would count the opening once.
+        if attention_of(model) != "sdpa" or draws_noise(model) or trainer.aux_loss_enabled:
+            return False
+        trainer.shares_openings = True
+        return examples_see_each_other(model, self._scores_after_an_opening)
+
+    def _scores_after_an_opening(self, ids: list[int]) -> torch.Tensor:
+        """The first four tokens are the opening, which the second example must then see."""
+        example, trained = ids[:4] + ids, [False] * 9 + [True] * 3
+        return self._log_probs(example * 2, trained * 2)[8:]
 
     def _scores(self, ids: list[int]) -> torch.Tensor:
+        return self._log_probs(ids, [True] * len(ids))
+
+    def _log_probs(self, ids: list[int], trained: list[bool]) -> torch.Tensor:
+        """Of a row whose halves are two examples."""
         trainer = self._trainer
-        row = {"input_ids": ids, "trained": [True] * 8, "seq_lengths": [4, 4]}
+        row = {"input_ids": ids, "trained": trained, "seq_lengths": [len(ids) // 2] * 2}
         batch = dataclasses.replace(trainer.data_collator, packed=True)([row])
         with trainer.unpacked(send_to_device(batch, trainer.args.device)) as inputs:
             # By the same path as training, which ZeRO-3 expects to repeat.

@@ -15,6 +15,8 @@ from weightline.store.manifest import Record
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 20, 1 << 28
 _FEWEST_TOKENS = 512
 _LOGITS_KEPT = 1 << 27
+# A CPU gains nothing from more at once: in tokens, or for a small model in numbers between layers.
+_TOKENS_IN_A_PASS, _STATES_IN_A_PASS = 1024, 1 << 24
 SLICE_COPIES = 8
 """Of a slice's logits, while two models' distributions over it are compared."""
 FEWEST_PASSES_TO_PACK, MOST_PACKED_BYTES = 32, 2 << 30
@@ -31,6 +33,8 @@ class Cost:
     """Whether rows differ in length. Attention then needs a mask, and the loss is TRL's."""
     flattens: bool = False
     """Whether it lays them end to end, where the model allows that, and so needs no mask."""
+    takes_passes: bool = False
+    """Whether it cuts such a row to `tokens_per_pass`."""
     sequences_per_row: int = 1
     has_reference: bool = False
     """Whether a frozen model scores each sequence too."""
@@ -244,6 +248,18 @@ def trains_loaded_weights(lora: Mapping[str, Any] | None) -> bool:
 
 def tokens_per_slice(vocabulary: int, on_gpu: bool) -> int:
     return max(_FEWEST_TOKENS, (_LOGITS_ON_GPU if on_gpu else _LOGITS_ON_CPU) // vocabulary)
+
+
+def tokens_per_pass(
+    dimensions: Dimensions, strategy: str, processes: int, on_gpu: bool
+) -> int | None:
+    """How many of a flat micro-batch go through the model at once. None for all of them.
+
+    Several processes would have to agree on the number of passes, and DeepSpeed counts them.
+    """
+    if on_gpu or processes > 1 or strategy != "ddp":
+        return None
+    return max(_TOKENS_IN_A_PASS, _STATES_IN_A_PASS // (dimensions.width * dimensions.layers))
 
 
 def slices_kept(vocabulary: int) -> int:

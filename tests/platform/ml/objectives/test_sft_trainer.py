@@ -1,5 +1,8 @@
 """Less padding must not change what a step learns."""
 
+import contextlib
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -22,12 +25,17 @@ MIXTURE = {
     "architecture": "mixtral",
     "config": {"num_local_experts": 4, "router_aux_loss_coef": 1.0},
 }
+OPENING = "Please read this with care, and then say what you know of it: "
+WITH_AN_OPENING = [
+    json.dumps({"prompt": f"{OPENING}{n}", "completion": "so " * (1 + n % 5)}) + "\n"
+    for n in range(40)
+]
 
 
-def trained(folder, trainers, changes):
+def trained(folder, trainers, changes, rows=ANSWERS):
     """Its weights and validation loss, and how many tokens of its micro-batches were padding."""
     shop = Workshop(folder)
-    shop.write("answers.jsonl", "".join(ANSWERS))
+    shop.write("answers.jsonl", "".join(rows))
     weights = train_here(shop, shop.recipe(**merged(SFT, changes)))
     [file] = (name for name in weights.files if name.endswith("model.safetensors"))
     [loss] = (each["eval_loss"] for each in trainers[-1].state.log_history if "eval_loss" in each)
@@ -65,10 +73,66 @@ def test_rows_that_would_see_each_other_are_padded_instead(tmp_path, monkeypatch
     changes = {"train": {"eval_steps": 2}}
     flat, _ = trained(tmp_path / "flat", trainers, changes)
     apart = sft_trainer.examples_apart
-    monkeypatch.setattr(sft_trainer, "examples_apart", lambda lengths, **_: apart([sum(lengths)]))
+    monkeypatch.setattr(sft_trainer, "examples_apart", lambda lengths, *_: apart([sum(lengths)]))
 
     guarded, padding = trained(tmp_path / "guarded", trainers, changes)
 
     torch.testing.assert_close(guarded, flat, atol=2e-5, rtol=0)
     assert padding
     assert trainers[-1].train_dataset.deal is sft_trainer.like_with_like
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """For each pass of a training, how many tokens its examples had and how many the model got."""
+    counts, unpacked = [], sft_trainer._Trainer.unpacked
+
+    @contextlib.contextmanager
+    def counting(trainer, batch):
+        with unpacked(trainer, batch) as inputs:
+            if trainer.model.training:
+                counts.append((batch["token_count"], inputs["input_ids"].numel()))
+            yield inputs
+
+    monkeypatch.setattr(sft_trainer._Trainer, "unpacked", counting)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("changes", "shares"),
+    [
+        ({"train": {"lora": {"r": 4}, "loss_type": "dft"}}, True),
+        ({"train": {"packing": True, "label_smoothing_factor": 0.1}}, True),
+        ({"model": MIXTURE}, False),
+    ],
+    ids=["lora", "packed", "experts"],
+)
+def test_several_passes_and_an_opening_read_once_learn_the_same(
+    tmp_path, monkeypatch, trainers, read, changes, shares
+):
+    changes = merged(changes, {"train": {"eval_steps": 2, "max_length": 128}})
+    monkeypatch.setattr(sft_trainer, "tokens_per_pass", lambda *_: 100)
+    ours, _ = trained(tmp_path / "ours", trainers, changes, WITH_AN_OPENING)
+    tokens, given = zip(*read, strict=True)
+    read.clear()
+    monkeypatch.setattr(sft_trainer, "can_flatten", lambda *_: False)
+
+    plain, _ = trained(tmp_path / "plain", trainers, changes, WITH_AN_OPENING)
+
+    torch.testing.assert_close(ours, plain, atol=2e-5, rtol=0)
+    assert sum(tokens) == sum(count for count, _ in read)
+    assert (max(tokens) <= 100, sum(given) < sum(tokens)) == (shares, shares)
+
+
+def test_no_opening_is_shared_under_dropout_or_where_it_is_not_seen(
+    tmp_path, monkeypatch, trainers, read
+):
+    train = {"eval_steps": 2, "max_length": 128}
+    dropping = train | {"lora": {"lora_dropout": 0.1}}
+    trained(tmp_path / "dropout", trainers, {"train": dropping}, WITH_AN_OPENING)
+    apart = sft_trainer.examples_apart
+    monkeypatch.setattr(sft_trainer, "examples_apart", lambda lengths, *_: apart(lengths))
+
+    trained(tmp_path / "unseen", trainers, {"train": train}, WITH_AN_OPENING)
+
+    assert {tokens - given for tokens, given in read} == {0}

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from weightline.base import heap
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.compiling import compile_if_wanted
 from weightline.ml.train.speed_ups.fused_lora import fuse_adapters
@@ -25,6 +26,7 @@ def speed_up_layers(trainer: Any, setup: Setup) -> None:
         use_liger_by_default(models, trainer.args, setup)
     if setup.work.rank_info.uses_gpus:
         return
+    heap.keep_freed_memory()
     if setup.objective.cost(setup.params.arguments).is_padded:  # Pretraining doesn't import TRL.
         from weightline.ml.train.speed_ups.cpu_head import score_tokens
 
