@@ -129,7 +129,7 @@ def test_ddp_asks_for_a_checkpoints_copy_only_where_the_nodes_have_room(empty_la
     without = 1.25 * known.host_memory_gb * GB
 
     assert roomy == pytest.approx(without + known.checkpoint_gb * GB, abs=GIB)
-    assert asked("1Gi") == pytest.approx(without, abs=GIB)
+    assert without < asked("72Gi") <= 72 * GIB < roomy
 
 
 @pytest.mark.parametrize("hangs", [False, True])
