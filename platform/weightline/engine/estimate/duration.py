@@ -12,6 +12,7 @@ from weightline.job.task import Layout, last_attempt
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.objectives import OBJECTIVES
 from weightline.ml.train.flops import flops_per_token
+from weightline.ml.train.speed_ups.architectures import is_flat
 from weightline.ml.train.workload import RanAs, Workload
 from weightline.recipe.gpus import Gpu, find_gpu
 from weightline.runtime.spending import billed_units
@@ -222,6 +223,7 @@ def outside_pace(
 
 
 def _flops_per_token(work: Workload, mean_length: float) -> float:
-    """Of a row's tokens. Those that begin each of its sequences count once, but are read anew."""
-    read = 1 + work.repeated_share
-    return read * flops_per_token(work, read * mean_length / work.cost.sequences_per_row)
+    """Of a row's tokens. Its prompt counts once, but each padded sequence reads it anew."""
+    repeated = 1 + work.repeated_share
+    length = repeated * mean_length / work.cost.sequences_per_row
+    return (1 if is_flat(work) else repeated) * flops_per_token(work, length)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from weightline.ml.train.speed_ups.architectures import FLATTENED, can_slice
+from weightline.ml.train.speed_ups.architectures import can_slice, is_flat
 from weightline.ml.train.workload import (
     FOUR_BIT_BYTES,
     SLICE_COPIES,
@@ -121,8 +121,7 @@ def _attention(work: Workload) -> float:
     dimensions, size = work.dimensions, work.compute_bytes
     # On CPUs, dropout makes torch fall back to the plain formula.
     is_plain = work.eager_attention or (dimensions.attention_dropout and not work.on_gpu)
-    is_flat = work.cost.flattens and dimensions.model_type in FLATTENED
-    is_masked = work.cost.is_padded and not is_flat
+    is_masked = work.cost.is_padded and not is_flat(work)
     groups = dimensions.heads if is_plain or is_masked else dimensions.key_value_heads
     kept = 2 * (dimensions.heads + groups) * dimensions.head_size * size
     if is_plain:
@@ -131,7 +130,7 @@ def _attention(work: Workload) -> float:
         kept += dimensions.heads * work.length * (4 + (dropout or cast))
     elif is_masked:
         kept += work.length * size
-    elif is_flat:  # Its result is put back into the row's order.
+    elif is_flat(work):  # Its result is put back into the row's order.
         kept += dimensions.heads * dimensions.head_size * size
     return dimensions.layers * kept
 
@@ -191,10 +190,9 @@ def tensor_parts(work: Workload) -> Parts:
 def _with_one_pass_as_micro_batch(work: Workload) -> Workload:
     dimensions = work.dimensions
     most = tokens_per_pass(dimensions, work.strategy, work.processes, work.on_gpu)
-    is_flat = dimensions.model_type in FLATTENED and not work.eager_attention
     # A mixture may have a balancing loss, which needs the whole micro-batch.
     stays_whole = dimensions.expert_parameters or work.arguments.get("neftune_noise_alpha")
-    if not (most and work.cost.takes_passes and is_flat) or stays_whole:
+    if not (most and work.cost.takes_passes and is_flat(work)) or stays_whole:
         return work
     return replace(work, micro_batch=min(work.micro_batch, math.ceil(most / work.length)))
 

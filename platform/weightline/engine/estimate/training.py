@@ -271,7 +271,9 @@ class _Training:
             batch = budget.max_length, budget.global_batch_size
             beside = sizes.trains_token_rows, sizes.further_models
             asked = workload_of(recipe, dimensions, *batch, self.layout, self._gpu, *beside)
-            self._asked = replace(asked, repeated_share=sizes.repeated_share)
+            self._asked = replace(
+                asked, repeated_share=sizes.repeated_share, epochs=sizes.epochs or 1
+            )
             self._choice = _choice(self._asked, recipe, self._placement, self._last_attempt)
         self._work = self._choice.work if self._choice else self._asked
 

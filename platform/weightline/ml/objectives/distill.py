@@ -93,7 +93,13 @@ class Distill(Objective):
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         writer = TEACHER if arguments.get("seq_kd") else None
-        return Cost(is_padded=True, whole_logits=4, generates=_samples(arguments), writer=writer)
+        return Cost(
+            is_padded=True,
+            flattens=True,
+            whole_logits=4,
+            generates=_samples(arguments),
+            writer=writer,
+        )
 
     def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
         return Sequences.masked(batch["attention_mask"], batch["labels"] != _IGNORED)
@@ -181,10 +187,32 @@ def _trainer_class(setup: Setup) -> Any:
     from trl.models.utils import unwrap_model_for_generation
     from trl.trainer.utils import pad
 
+    from weightline.ml.train.speed_ups.flat_batches import FlatReader
+
     work = setup.work
     tokens = int(work.inputs["tokenizer"].manifest.metrics["vocab_size"])
 
+    def logits_of(reader: FlatReader, model: Any, inputs: Any, **options: Any) -> Any:
+        """Those of the trained tokens, and the router's balancing loss if it is asked for."""
+        ids, mask = inputs["input_ids"], inputs["attention_mask"]
+        scored = (inputs["labels"] != _IGNORED).roll(-1, dims=1)  # No first token is trained.
+        with reader.reading(model, ids, mask, wanted=scored):
+            outputs = model(input_ids=ids, attention_mask=mask, use_cache=False, **options)
+        logits = outputs.logits.squeeze(0) if reader.is_flat else outputs.logits[scored]
+        return logits, outputs.get("aux_loss")
+
+    class TeacherReader(FlatReader):
+        """The trainer warns of two callbacks of one class."""
+
     class Trainer(GKDTrainer):
+        def __init__(self, **parts: Any) -> None:
+            super().__init__(**parts)
+            self.reader = FlatReader(self.model, self.args, setup)
+            self.teacher_reader = TeacherReader(self.teacher_model, self.args, setup)
+            for reader in (self.reader, self.teacher_reader):
+                reader.shares_prompts = False  # A row has one answer.
+                self.add_callback(reader)
+
         def compute_loss(
             self,
             model: Any,
@@ -197,14 +225,10 @@ def _trainer_class(setup: Setup) -> Any:
             Left to itself, it would hold ten copies of the logits, and compare the rows that only
             pad the heads.
             """
-            read = {name: inputs[name] for name in ("input_ids", "attention_mask")}
-            scored = (inputs["labels"] != _IGNORED).roll(-1, dims=1)  # No first token is trained.
             with torch.no_grad():
-                theirs = self.teacher_model(**read, use_cache=False).logits[scored]
+                theirs, _ = logits_of(self.teacher_reader, self.teacher_model, inputs)
             routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
-            outputs = model(**read, **routing, use_cache=False)
-            own, balance = outputs.logits[scored], outputs.get("aux_loss")
-            del outputs
+            own, balance = logits_of(self.reader, model, inputs, **routing)
             shared = min(tokens, own.shape[-1], theirs.shape[-1])
 
             def divergence(*logits: torch.Tensor) -> torch.Tensor:

@@ -29,38 +29,25 @@ class Dpo(Objective):
     held_out_metrics = ("preference_accuracy",)
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
-        return Cost(is_padded=True, sequences_per_row=2, has_reference=True)
+        return Cost(
+            is_padded=True,
+            flattens=True,
+            sequences_per_row=2,
+            has_reference=True,
+            keeps_reference_scores=True,
+        )
 
     def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
-        return Sequences.masked(batch["attention_mask"], batch["completion_mask"])
+        return batch["sequences"]
 
     def tokens_in(self, batch: Mapping[str, Any]) -> int:
         """A pair's prompt is there twice, but counts once."""
         return int(batch["attention_mask"].sum() + batch["completion_mask"].sum()) // 2
 
     def make_trainer(self, setup: Setup) -> Any:
-        from trl import DPOConfig, DPOTrainer
+        from weightline.ml.objectives.dpo_trainer import make_trainer
 
-        from weightline.ml.train.trl_internals import TakesTokenizedRows
-
-        class Trainer(TakesTokenizedRows, DPOTrainer):
-            final_metrics: ClassVar = {"eval_rewards/accuracies": "validation_reward_accuracy"}
-
-        # TRL averages the batches' accuracies, which is exact only if the batches have one size.
-        eval_batch = setup.work.options["arguments"].get("per_device_eval_batch_size", 1)
-        arguments = DPOConfig(
-            **setup.arguments | {"per_device_eval_batch_size": eval_batch},
-            train_sampling_strategy="sequential",
-            max_length=None,
-        )
-        return Trainer(
-            **setup.trl_parts(),
-            # With LoRA, the reference is the model with its adapter switched off.
-            ref_model=None if setup.params.lora else setup.load_reference(),
-            args=arguments,
-            train_dataset=setup.training_rows(),
-            eval_dataset=setup.validation_rows(),
-        )
+        return make_trainer(setup)
 
     def measure(self, rows: Sequence[Sequence[Likelihood]]) -> Metrics:
         return preference_accuracy(one.log_probability - two.log_probability for one, two in rows)

@@ -141,13 +141,15 @@ class Kto(Objective):
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         """For the KL term, both models also score a mismatched sequence."""
         further = 2 if _loss_of(arguments) == _WITH_KL else 0
-        return Cost(is_padded=True, has_reference=True, further_passes=further)
+        return Cost(is_padded=True, flattens=True, has_reference=True, further_passes=further)
 
     def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
         return Sequences.masked(batch["attention_mask"], batch["completion_mask"])
 
     def make_trainer(self, setup: Setup) -> Any:
         from trl import KTOConfig
+
+        from weightline.ml.train.speed_ups.flat_batches import compute_no_padding
 
         params, work = setup.params, setup.work
         # TRL averages the batches' rewards, which is exact only if each batch is one row.
@@ -167,6 +169,7 @@ class Kto(Objective):
             train_dataset=rows,
             eval_dataset=held_out,
         )
+        compute_no_padding(trainer, setup)
         trainer.loss_type = arguments.loss_type = _loss_of(given)
         if trainer.loss_type == _WITH_KL:
             trainer.train_dataset = _WithOtherAnswers(rows, params.global_batch_size)

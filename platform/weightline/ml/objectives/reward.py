@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from weightline.ml.data.chat.encoding import ExampleEncoder
     from weightline.ml.data.chat.turns import Conversation
 
-_PROMPT_LENGTHS = "prompt_lengths"
+_PROMPT_LENGTHS, _SEQUENCES = "prompt_lengths", "sequences"
 
 
 class WholePairs(Pairs):
@@ -53,10 +53,10 @@ class Reward(Objective):
     held_out_metrics = ("preference_accuracy", "preference_loss")
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
-        return Cost(is_padded=True, sequences_per_row=2, has_logits=False)
+        return Cost(is_padded=True, flattens=True, sequences_per_row=2, has_logits=False)
 
     def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
-        return Sequences.of(batch["attention_mask"].sum(-1).tolist(), 0)
+        return batch[_SEQUENCES]
 
     def tokens_in(self, batch: Mapping[str, Any]) -> int:
         """A pair's prompt is there twice, but counts once."""
@@ -66,14 +66,20 @@ class Reward(Objective):
         import torch
         from trl import RewardConfig, RewardTrainer
 
+        from weightline.ml.train.speed_ups.flat_batches import FlatReader
         from weightline.ml.train.trl_internals import TakesTokenizedRows
 
         class Trainer(TakesTokenizedRows, RewardTrainer):
             final_metrics: ClassVar = {"eval_accuracy": "validation_accuracy"}
 
+            def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+                counted = inputs | {_SEQUENCES: reader.sequences(*_to_read(inputs), scored=0)}
+                return super().training_step(model, counted, *args, **kwargs)
+
             def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-                given = {key: each for key, each in inputs.items() if key != _PROMPT_LENGTHS}
-                return super().compute_loss(model, given, *args, **kwargs)
+                given = {key: inputs[key] for key in ("input_ids", "attention_mask")}
+                with reader.reading(self.model, *_to_read(inputs)):
+                    return super().compute_loss(model, given, *args, **kwargs)
 
         # TRL averages the batches' accuracies, which is exact only if the batches have one size.
         eval_batch = setup.work.options["arguments"].get("per_device_eval_batch_size", 1)
@@ -88,7 +94,8 @@ class Reward(Objective):
             train_dataset=setup.training_rows(),
             eval_dataset=setup.validation_rows(),
         )
-        padded = trainer.data_collator
+        reader, padded = FlatReader(trainer.model, arguments, setup), trainer.data_collator
+        trainer.add_callback(reader)
 
         def collate(rows: list[StoredRow]) -> dict[str, Any]:
             sides = self.rows.answers
@@ -110,6 +117,11 @@ class Reward(Objective):
             "Accuracy": with_validation("accuracy"),
             "Margin": with_validation("margin"),
         }
+
+
+def _to_read(batch: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """The chosen texts come first, and then the others."""
+    return batch["input_ids"], batch["attention_mask"], batch[_PROMPT_LENGTHS].repeat(2)
 
 
 OBJECTIVE = Reward()

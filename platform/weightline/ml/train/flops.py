@@ -16,6 +16,8 @@ class Sequences:
     """Of tokens within one sequence. Attention is counted whole, as is usual."""
     scored: float
     """The tokens that have a loss. Only they need the head."""
+    reference_share: float = 1.0
+    """How much of them a reference reads. Its scores may be kept from an earlier epoch."""
 
     @classmethod
     def of(cls, lengths: Iterable[int], scored: int) -> Self:
@@ -36,7 +38,8 @@ def useful_flops(work: Workload, sequences: Sequences) -> float:
     """What the objective asks of the model. Recomputing is a way to save memory, and no part."""
     cost, forward = work.cost, _layers_forward(work, sequences) + _head(work, sequences)
     without_adapter = forward - 2 * _adapter(work) * sequences.tokens
-    untrained = cost.reference_passes * without_adapter + cost.further_passes * forward
+    reference = cost.reference_passes * sequences.reference_share
+    untrained = reference * without_adapter + cost.further_passes * forward
     for each in work.further_models.values():
         alone = replace(work, dimensions=each.dimensions, lora=None)
         untrained += _layers_forward(alone, sequences) + _head(alone, sequences)
@@ -46,7 +49,8 @@ def useful_flops(work: Workload, sequences: Sequences) -> float:
 
 def flops_per_token(work: Workload, length: float) -> float:
     """All that a processor does for it, in sequences of this length."""
-    token = Sequences.alike(1, length)
+    epochs = max(1.0, work.epochs) if work.cost.keeps_reference_scores else 1
+    token = replace(Sequences.alike(1, length), reference_share=1 / epochs)
     return useful_flops(work, token) + work.recomputes * _layers_forward(work, token)
 
 

@@ -38,6 +38,8 @@ class Cost:
     sequences_per_row: int = 1
     has_reference: bool = False
     """Whether a frozen model scores each sequence too."""
+    keeps_reference_scores: bool = False
+    """Whether it does so in the first epoch only."""
     further_passes: int = 0
     """Those of the trained model that need no gradients."""
     generates: bool = False
@@ -90,7 +92,8 @@ class Workload:
     completion_length: int = 0
     """The part of `length` that the model writes."""
     repeated_share: float = 0.0
-    """For each token of the rows, how many more the model reads because a prompt is repeated."""
+    """For each token of the rows, how many more there are if each answer has its own prompt."""
+    epochs: float = 1.0
     kept_for_more_steps: Literal["last", "earlier"] | None = None
     """Which checkpoint a longer training would go on from."""
     further_models: Mapping[str, Frozen] = field(default_factory=dict)

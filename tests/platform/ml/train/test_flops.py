@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -64,12 +65,12 @@ def shop(tmp_path_factory):
     return shop
 
 
-def counted_and_reported(shop, train, config=WIDE, file=None):
+def counted_and_reported(shop, train, config=WIDE, file=None, attention="eager"):
     architecture = "mixtral" if "num_local_experts" in config else "llama"
     recipe = shop.recipe(
         data={"files": f"{file or train['objective']}.jsonl", "validation": 0},
         tokenizer={"vocab_size": 260},
-        model={"architecture": architecture, "config": config, "attn_implementation": "eager"},
+        model={"architecture": architecture, "config": config, "attn_implementation": attention},
         train={"max_length": 128, "global_batch_size": BATCH, "max_steps": STEPS} | train,
     )
     counter, counts = FlopCounterMode(display=False, custom_mapping=UNKNOWN_TO_TORCH), []
@@ -124,7 +125,7 @@ def test_recomputing_and_padding_are_work_but_not_useful_work(shop):
     assert reported_then == pytest.approx(reported)
 
 
-def test_the_plans_flops_have_a_pairs_prompt_twice_and_the_recomputing(shop):
+def test_the_plans_flops_have_a_padded_pairs_prompt_twice_and_the_recomputing(shop):
     train = {"objective": "dpo", "gradient_checkpointing": True, "learning_rate": 2e-5}
     counted, _ = counted_and_reported(shop, train)
     dataset = shop.build(shop.recipe(), "dataset").manifest.metrics
@@ -134,6 +135,7 @@ def test_the_plans_flops_have_a_pairs_prompt_twice_and_the_recomputing(shop):
         BATCH,
         cost=OBJECTIVES["dpo"].cost({}),
         arguments=train,
+        eager_attention=True,
         repeated_share=dataset["train_repeated_tokens"] / dataset["train_tokens"],
     )
 
@@ -142,6 +144,21 @@ def test_the_plans_flops_have_a_pairs_prompt_twice_and_the_recomputing(shop):
 
     # Torch stops recomputing before a layer's last product, whose result nothing needs.
     assert counted < STEPS * pace.step_seconds < 1.1 * counted
+
+
+def test_a_shared_prompt_and_a_reference_that_is_read_once_count_once(shop):
+    train = {"objective": "dpo", "max_steps": 8}
+    counted, reported = counted_and_reported(shop, train, attention="sdpa")
+    dataset = shop.build(shop.recipe(), "dataset").manifest.metrics
+    dimensions = dimensions_of(Architecture(model_type="llama", config=WIDE).skeleton(260))
+    work = Workload(dimensions, 128, BATCH, cost=OBJECTIVES["dpo"].cost({}), epochs=2)
+    work = replace(work, repeated_share=dataset["train_repeated_tokens"] / dataset["train_tokens"])
+
+    mean_length = dataset["train_tokens"] / dataset["train_examples"]
+    pace = pace_by_flops(work, mean_length, Gpu("one FLOP a second", None, 1e-12, utilization=1))
+
+    assert reported == pytest.approx(counted, rel=0.03)
+    assert 8 * pace.step_seconds == pytest.approx(counted, rel=0.05)
 
 
 def test_a_token_at_depth_20_takes_the_flops_that_nanochat_counts():

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from weightline.ml.models.parts import is_named
+from weightline.ml.train.workload import Workload
 
 _DENSE = "gemma gemma3_text granite llama mistral olmo2 olmo3 phi3 qwen2 qwen3 smollm3"
 _EXPERTS = "mixtral qwen3_moe"
@@ -20,6 +21,12 @@ FLATTENED = SLICED | {"gemma3", "mistral3"}
 
 LIGER = frozenset(f"{_DENSE} {_EXPERTS} gemma2".split())
 """Liger has kernels for them, and a model of one small layer has all the parts that it patches."""
+
+
+def is_flat(work: Workload) -> bool:
+    """Whether a micro-batch is one row, which has a prompt once for all its answers."""
+    is_known = work.dimensions.model_type in FLATTENED
+    return work.cost.flattens and is_known and not work.eager_attention
 
 
 def can_slice(

@@ -45,10 +45,18 @@ def _in_turns(batches: list[list[int]], processes: int) -> list[int]:
 class DealtRows:
     """A `datasets.Dataset` of whole steps, in which each step's rows are put in order."""
 
-    def __init__(self, rows: Any, deal: Deal, per_step: int, size: int, processes: int) -> None:
+    def __init__(
+        self,
+        rows: Any,
+        deal: Deal,
+        per_step: int,
+        size: int,
+        processes: int,
+        token_columns: Sequence[str] = ("input_ids",),
+    ) -> None:
         self._rows, self.deal = rows, deal
         self._per_step, self._size, self._processes = per_step, size, processes
-        self._tokens = rows.with_format("arrow", columns=["input_ids"])
+        self._tokens = rows.with_format("arrow", columns=list(token_columns))
         self._orders: dict[int, list[int]] = {}
 
     def __len__(self) -> int:
@@ -59,7 +67,7 @@ class DealtRows:
             raise IndexError(index)
         first = index - index % self._per_step
         if first not in self._orders:
-            tokens = self._tokens[first : first + self._per_step]["input_ids"]
-            lengths = pc.list_value_length(tokens).to_pylist()
+            columns = self._tokens[first : first + self._per_step].columns
+            lengths = sum(pc.list_value_length(each).to_numpy() for each in columns).tolist()
             self._orders = {first: self.deal(lengths, self._size, self._processes)}
         return self._rows[first + self._orders[first][index - first]]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, TrainerCallback
 
+from weightline.ml.train.flops import Sequences
 from weightline.ml.train.library_internals import attention_of
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.compiling import asks_for_compiling
@@ -72,9 +73,15 @@ class FlatReader(TrainerCallback):
     """For a trainer's model and for copies of it. It tries the model before the first step."""
 
     def __init__(
-        self, model: Any, arguments: Any, setup: Setup, scorer: Scorer, shares_noise: bool = False
+        self,
+        model: Any,
+        arguments: Any,
+        setup: Setup,
+        scorer: Scorer | None = None,
+        shares_noise: bool = False,
     ) -> None:
-        self._model, self._scorer, self._shares_noise = model, scorer, shares_noise
+        self._model, self._shares_noise = model, shares_noise
+        self._scorer = scorer or self._last_states
         self._work, self._is_compiled = setup.work, asks_for_compiling(setup.params.arguments)
         self.is_flat = can_flatten(_inner(model), arguments)
         # FlashAttention takes each example as one stretch of the row.
@@ -84,19 +91,40 @@ class FlatReader(TrainerCallback):
     def reading(
         self, model: Any, ids: Any, mask: Any, prompt_lengths: Any = None, wanted: Any = None
     ) -> Iterator[None]:
-        """Call the model on this batch within it. Its head gets one row of the `wanted` tokens."""
-        backbone, flat = _inner(model).base_model, None
-        if self.is_flat:
-            flat = FlatBatch(ids, mask, prompt_lengths if self.shares_prompts else None)
+        """Call the model on this batch within it.
+
+        If `is_flat`, and some tokens are `wanted`, its head gets one row of those alone.
+        """
         with contextlib.ExitStack() as stack:
-            if flat:
+            if self.is_flat:
+                backbone, flat = _inner(model).base_model, self._flat(ids, mask, prompt_lengths)
                 flatten = functools.partial(_give_one_row, flat)
                 stack.enter_context(backbone.register_forward_pre_hook(flatten, with_kwargs=True))
-            if flat and len(flat.lengths) > 1:
-                stack.enter_context(examples_apart(flat.lengths, self._is_compiled, flat.prompts))
-            restore = functools.partial(_restore, flat, wanted)
-            stack.enter_context(backbone.register_forward_hook(restore))
+                restore = functools.partial(_restore, flat, wanted)
+                stack.enter_context(backbone.register_forward_hook(restore))
+                if len(flat.lengths) > 1:
+                    apart = examples_apart(flat.lengths, self._is_compiled, flat.prompts)
+                    stack.enter_context(apart)
             yield
+
+    def sequences(self, ids: Any, mask: Any, prompt_lengths: Any, scored: int) -> Sequences:
+        """What the model reads of this batch."""
+        flat = self._flat(ids, mask, prompt_lengths)
+        apart = Sequences.of(flat.lengths, scored)
+        across = sum(flat.lengths[own] * flat.lengths[e] for own, e in flat.prompts.items())
+        return dataclasses.replace(apart, pairs=apart.pairs + 2 * across)
+
+    def _flat(self, ids: Any, mask: Any, prompt_lengths: Any) -> FlatBatch:
+        return FlatBatch(ids, mask, prompt_lengths if self.shares_prompts else None)
+
+    def _last_states(self, ids: Any, mask: Any, prompt_lengths: Any) -> torch.Tensor:
+        found, backbone = [], _inner(self._model).base_model
+        with (
+            self.reading(self._model, ids, mask, prompt_lengths),
+            backbone.register_forward_hook(lambda *call: found.append(call[-1].last_hidden_state)),
+        ):
+            self._model(input_ids=ids, attention_mask=mask, use_cache=False)
+        return found[0][:, :-1, 0]
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         # Answers that share a prompt would share its dropout.
@@ -195,11 +223,8 @@ def _give_one_row(flat: FlatBatch, _backbone: Any, _ids: Any, given: dict[str, A
     return (), given | row | {"attention_mask": None, "use_cache": False}
 
 
-def _restore(flat: FlatBatch | None, wanted: Any, _backbone: Any, _ids: Any, outputs: Any) -> None:
+def _restore(flat: FlatBatch, wanted: Any, _backbone: Any, _ids: Any, outputs: Any) -> None:
     hidden = outputs.last_hidden_state
-    if flat is None:
-        outputs.last_hidden_state = hidden if wanted is None else hidden[wanted][None]
-        return
     places = flat.places if wanted is None else flat.places[wanted][None]
     # Unlike indexing, `index_select` sums a shared token's gradients in a fixed order on a CPU.
     outputs.last_hidden_state = hidden[0].index_select(0, places.flatten()).view(*places.shape, -1)
