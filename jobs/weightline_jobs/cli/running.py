@@ -53,6 +53,8 @@ class Run:
         """Refuse now whatever would fail later."""
         try:
             self.to_build = self.materializer.check(self.order)
+            trainings = self.materializer.trainings
+            trainings.is_training_planned = any(each.stage.trains for each in self.to_build)
         except EmptyPartition as empty:
             self.empty = empty
 

@@ -1,6 +1,7 @@
 """What a run does around a stage that trains: retention, limits and tracking."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
@@ -15,7 +16,8 @@ from weightline.runtime.supervisor import Supervisor
 from weightline.stages import stage_named, training_stage
 from weightline.store.manifest import Manifest
 from weightline.store.store import PROJECTS
-from weightline.tracking.tracker import Tracker
+from weightline.tracking.connection import connect
+from weightline.tracking.tracker import WAIT_SECONDS, Tracker
 
 
 class Trainings:
@@ -26,6 +28,8 @@ class Trainings:
         self._tracker: Tracker | None = None
         self.sensor_is_on: Callable[[], bool] = lambda: False
         """Whether Dagster prunes checkpoints, so that this process need not."""
+        self.is_training_planned = False
+        self._preparing: threading.Thread | None = None
 
     def retaining(
         self, training: ResolvedStage, observer: Observer
@@ -62,6 +66,7 @@ class Trainings:
         """Bring the tracked run of the recipe's training up to date, and return its page."""
         weights = self._resolver.resolved.get(ref._replace(stage=training_stage().name))
         if weights is None:
+            self._prepare_tracking()
             return None
         tracker, stage = self.tracker(observer), stage_named(ref.stage)
         if stage.trains:
@@ -72,8 +77,23 @@ class Trainings:
             tracker.resume(weights.key)
         return tracker.link(weights.key)
 
+    def _prepare_tracking(self) -> None:
+        """Load MLflow beside the stages before a training, whose steps it would slow."""
+        if self._preparing or not self.is_training_planned:
+            return
+        uri, home = self._resolver.project.tracking_uri, self._resolver.project.home
+
+        def prepare() -> None:
+            with contextlib.suppress(Exception):  # The tracker meets the same fault, and warns.
+                connect(uri, home)
+
+        self._preparing = threading.Thread(target=prepare, name="track-prepare", daemon=True)
+        self._preparing.start()
+
     def finish_tracking(self, is_last: Callable[[], bool], note: Callable[[str], None]) -> None:
         """Wait for a tracker's backlog, unless a later stage would then wait too."""
+        if self._preparing:  # Neither an import nor a migration may be cut short.
+            self._preparing.join(WAIT_SECONDS)
         if self._tracker and (backlogs := self._tracker.backlogs) and is_last():
             for title in backlogs:
                 note(f"{title} is still catching up. If you stop this, the next run goes on.")
