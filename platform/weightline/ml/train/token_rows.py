@@ -148,15 +148,18 @@ def _sequences(table: Any) -> Iterator[tuple[Any, Any, Any]]:
     import numpy as np
     import pyarrow.compute as pc
 
+    def numbers(column: Any) -> Any:
+        return np.from_dlpack(column.cast("int64").combine_chunks())  # `to_numpy` imports pandas.
+
     def flat(name: str) -> Any:
-        return pc.list_flatten(table[name]).to_numpy()
+        return numbers(pc.list_flatten(table[name]))
 
     for name in (name for name in table.column_names if name.endswith("_ids")):
         ids, is_answer = flat(name), name != "prompt_ids"
         is_read, is_written = np.ones(len(ids), bool), np.full(len(ids), is_answer)
-        lengths = pc.list_value_length(table[name]).to_numpy()
+        lengths = numbers(pc.list_value_length(table[name]))
         if name == "input_ids":
-            is_written, packed = flat("trained"), flat("seq_lengths")
+            is_written, packed = flat("trained") != 0, flat("seq_lengths")
             lengths = packed if len(packed) else lengths
         if is_answer and len(ids):
             is_read[np.cumsum(lengths) - 1] = False
