@@ -10,10 +10,12 @@ import sqlite3
 import stat
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from weightline.base.errors import StoreError, StoreUnavailable
+from weightline.base.hashing import file_sha256
 from weightline.base.transferred import count_transferred
 from weightline.store.network_disks import DELETED_BUT_OPEN, can_pass, despite_hiccups, refresh
 
@@ -75,7 +77,12 @@ class Disk:
     @despite_hiccups
     def take(self, source: Path, path: str) -> str | None:
         def fill(file: Path) -> str | None:
-            return None if _link(source, file) else _copy(source, file, syncs=True)
+            if not _link(source, file):
+                return _copy(source, file, syncs=True)
+            with ThreadPoolExecutor(1) as pool:  # Syncing waits for the disk, and hashing does not.
+                hashing = pool.submit(file_sha256, file)
+                _sync(file)
+                return hashing.result()
 
         return _place(_fresh(path), fill, os.replace)
 
