@@ -52,6 +52,26 @@ def batches_and_late_writes():
 
 
 @contextlib.contextmanager
+def snapshots_of_small_files():
+    """It yields the steps that were handed over in the background."""
+    from weightline.ml.train import snapshots
+    from weightline.ml.train.callbacks.checkpoint import CheckpointHandover
+
+    steps = []
+
+    def hand_over(real, handover, folder, save, *probe):
+        real(handover, folder, save, *probe)
+        if threading.current_thread().name.startswith("checkpoint"):
+            steps.append(save.step)
+
+    with (
+        mock.patch.object(snapshots, "SMALLEST_BYTES", 1),
+        _around(CheckpointHandover, "_hand_over", hand_over),
+    ):
+        yield steps
+
+
+@contextlib.contextmanager
 def batches_of_each_step():
     """It yields each step's rows, as tokens without padding."""
     from transformers import Trainer

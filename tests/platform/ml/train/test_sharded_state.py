@@ -17,6 +17,7 @@ from support.watching_saves import (
     diverging_during_a_write,
     full_disk_on_rank_1,
     peaks_of_memory,
+    snapshots_of_small_files,
     stop_during_a_write,
 )
 from weightline.engine.estimate.host import checkpoint_bytes
@@ -217,6 +218,18 @@ def test_no_rank_holds_the_whole_model_when_it_saves_resumes_or_writes_the_weigh
     finished = train_gang(shop, recipe_on(shop, "ddp", 1, 1, changes))
     assert finished.losses == {}
     assert_equal(finished.tensors, second.tensors)
+
+
+def test_under_ddp_only_the_first_node_hands_over_late_and_the_resume_is_exact(shop):
+    recipe = recipe_on(shop, "ddp", 2, 1, {"model": {"config": {"attention_dropout": 0.2}}})
+    whole = train_gang(shop, recipe, snapshots_of_small_files)
+    assert [rank.seen for rank in whole.ranks] == [[2], []]
+    whole.forget_after(2)
+
+    resumed = train_gang(shop, recipe)
+
+    assert list(resumed.losses) == [3, 4]
+    assert_equal(resumed.tensors, whole.tensors)
 
 
 def test_a_stop_waits_for_its_save_and_a_lost_random_state_is_named(shop):
