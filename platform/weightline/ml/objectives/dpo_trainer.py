@@ -12,11 +12,13 @@ from trl import DPOConfig, DPOTrainer
 from weightline.ml.data.chat.preferences import Pairs
 from weightline.ml.data.chat.row_format import StoredRow
 from weightline.ml.train.rows import in_training_order, open_rows
-from weightline.ml.train.setup import Setup
+from weightline.ml.train.settings import largest_divisor
+from weightline.ml.train.setup import Setup, dimensions_of_start
 from weightline.ml.train.speed_ups.dealing import DealtRows, evenly, like_with_like
 from weightline.ml.train.speed_ups.flat_batches import FlatReader, compute_no_padding, draws_noise
 from weightline.ml.train.speed_ups.reference_scores import ReferenceScores
 from weightline.ml.train.trl_internals import TakesTokenizedRows
+from weightline.ml.train.workload import tokens_per_pass
 
 _NUMBER, _SEQUENCES = "row_number", "sequences"
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
@@ -57,6 +59,7 @@ def make_trainer(setup: Setup) -> Any:
             setup.work.rank_info.world_size,
             token_columns=("prompt_ids", *Pairs.answers),
         )
+        trainer.passes = _passes(setup) if trainer.reader.is_flat else 1
     if _has_constant_reference(trainer, setup):
         trainer.keep_reference_scores(len(stored), len(held_out or ()))
     return trainer
@@ -68,6 +71,17 @@ def _numbered(rows: Any) -> Any:
 
 def _collate(pad: Any, rows: list[StoredRow]) -> dict[str, Any]:
     return {**pad(rows), _NUMBER: torch.tensor([row[_NUMBER] for row in rows])}
+
+
+def _passes(setup: Setup) -> int:
+    """For a micro-batch. All have as many pairs, since TRL logs the mean of their means."""
+    work, size = setup.work, setup.options.micro_batch_size
+    ranks, counts = work.rank_info, work.inputs["dataset"].manifest.metrics
+    shape, strategy = dimensions_of_start(work), setup.options.strategy
+    if not (most := tokens_per_pass(shape, strategy, ranks.world_size, ranks.uses_gpus)):
+        return 1
+    pairs = int(most * counts["train_examples"] / counts["train_tokens"])
+    return size // largest_divisor(size, max(1, pairs))
 
 
 def _depends_on_micro_batches(trainer: Any) -> bool:
@@ -86,6 +100,7 @@ def _has_constant_reference(trainer: Any, setup: Setup) -> bool:
 class _Trainer(TakesTokenizedRows, DPOTrainer):
     final_metrics: ClassVar = {"eval_rewards/accuracies": "validation_reward_accuracy"}
     reader: FlatReader
+    passes = 1
     _of_training: ReferenceScores | None = None
     _of_validation: ReferenceScores | None = None
 
@@ -102,6 +117,11 @@ class _Trainer(TakesTokenizedRows, DPOTrainer):
         return super().train(resume_from_checkpoint, **options)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # The rows are the chosen answers and then the others, so a stride keeps pairs together.
+        parts = ({k: v[n :: self.passes] for k, v in inputs.items()} for n in range(self.passes))
+        return torch.stack([self._learn(model, each, *args, **kwargs) for each in parts]).sum()
+
+    def _learn(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         scores, was_read = self._reference_scores(inputs, self._of_training)
         mask, answers = inputs["attention_mask"], inputs["completion_mask"]
         prompts = (mask - answers).sum(1)
@@ -114,7 +134,8 @@ class _Trainer(TakesTokenizedRows, DPOTrainer):
         return super().prediction_step(model, inputs | scores, *args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().compute_loss(model, _for_trl(inputs), *args, **kwargs)
+        loss = super().compute_loss(model, _for_trl(inputs), *args, **kwargs)
+        return loss / self.passes if self.model.training else loss
 
     def _reference_scores(
         self, batch: dict[str, Any], kept: ReferenceScores | None

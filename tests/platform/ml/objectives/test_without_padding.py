@@ -86,6 +86,19 @@ def test_a_training_reads_one_row_and_learns_the_same(trained, monkeypatch, chan
     assert any(prompts for _, _, prompts in read[4:])
 
 
+def test_a_micro_batch_that_is_taken_in_passes_learns_and_logs_the_same(
+    trained, trainers, monkeypatch
+):
+    whole = trained({})
+    monkeypatch.setattr(dpo_trainer, "tokens_per_pass", lambda *_: 70)
+
+    torch.testing.assert_close(trained({}), whole, atol=2e-5, rtol=1e-4)
+    assert [each.passes for each in trainers] == [1, 2]
+    for name in ("loss", "rewards/margins"):
+        one, two = ([e[name] for e in t.state.log_history if name in e] for t in trainers)
+        assert one == pytest.approx(two, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("changes", "is_kept"),
     [

@@ -20,6 +20,8 @@ from transformers.masking_utils import sdpa_mask
 # As a share of its group's longest example. Each further group is another call of the kernel.
 _SHORTEST = 0.75
 _CHEAP_CALLS = ("cpu",)
+# Without a mask, a CPU's kernel skips the later tokens in blocks of so many.
+_BLOCK = 512
 
 
 class _Row(NamedTuple):
@@ -53,8 +55,13 @@ class _OneByOne:
 
     def __init__(self, row: _Row, window: int | None, device: Any) -> None:
         self._lengths, self._prompts = list(row.lengths), row.prompts
+        before = {number: row.lengths[prompt] for number, prompt in row.prompts.items()}
+        self._whole = {n for n, prompt in before.items() if row.lengths[n] > max(prompt, _BLOCK)}
+        """Long answers, for which a mask would cost more than the prompt's attention over again."""
         self._masks = [
-            _causal(length, row.lengths[row.prompts[n]] if n in row.prompts else 0, window, device)
+            _causal(before[n] + length, 0, window, device)
+            if n in self._whole
+            else _causal(length, before.get(n, 0), window, device)
             for n, length in enumerate(row.lengths)
         ]
 
@@ -67,6 +74,10 @@ class _OneByOne:
                 outputs.append(plain(*own, mask))
                 continue
             seen = (torch.cat([e[prompt], e[number]], 1).transpose(1, 2) for e in (keys, values))
+            if number in self._whole:
+                asking = torch.cat([queries[prompt], queries[number]], 1).transpose(1, 2)
+                outputs.append(plain(asking, *seen, mask)[:, self._lengths[prompt] :])
+                continue
             # Given a mask, transformers would copy the keys for each head that shares them.
             output = functional.scaled_dot_product_attention(
                 next(own),

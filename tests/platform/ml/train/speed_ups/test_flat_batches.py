@@ -59,6 +59,7 @@ def test_every_listed_architecture_scores_and_learns_as_with_padding(
     monkeypatch, model_type, cheap_calls
 ):
     monkeypatch.setattr(flat_attention, "_CHEAP_CALLS", cheap_calls)
+    monkeypatch.setattr(flat_attention, "_BLOCK", 5)  # So that two answers are long.
     model = with_head(model_type)
     expected = outcome(model, batch_of())
 
