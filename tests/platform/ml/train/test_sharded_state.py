@@ -64,7 +64,8 @@ def forks():
 def shop(tmp_path):
     shop = stock(Workshop(tmp_path))
     shop.write("prose.txt", prose())
-    for name, rows in {"answers": ANSWERS, "pairs": PAIRS, "labelled": LABELLED}.items():
+    # So few pairs that a resumed step has rows whose reference scores were saved.
+    for name, rows in {"answers": ANSWERS, "pairs": PAIRS[:20], "labelled": LABELLED}.items():
         shop.write(f"{name}.jsonl", "".join(rows))
     return shop
 
