@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from weightline.ml.train.speed_ups.architectures import can_slice, is_flat
 from weightline.ml.train.workload import (
+    FEWEST_PASSES_TO_PACK,
     FOUR_BIT_BYTES,
+    MOST_PACKED_BYTES,
     SLICE_COPIES,
     Workload,
     slices_kept,
@@ -383,4 +385,12 @@ def _generation(work: Workload) -> float:
     per_sequence = work.length * (cache + repeated) + 4 * dimensions.vocabulary * 4
     gathers = work.shards_weights and given.get("ds3_gather_for_generation", True)
     whole_model = dimensions.parameters * work.compute_bytes if gathers else _cast_weights(work)
-    return batch / work.processes * per_sequence + whole_model
+    return batch / work.processes * per_sequence + whole_model + _packed_weights(work)
+
+
+def _packed_weights(work: Workload) -> float:
+    """The copies that a CPU generates from."""
+    is_whole_and_wide = not (work.shards_weights or work.four_bit) and work.compute_bytes == 4
+    if work.on_gpu or not is_whole_and_wide or work.completion_length < FEWEST_PASSES_TO_PACK:
+        return 0
+    return min(4 * work.dimensions.multiplied, MOST_PACKED_BYTES)

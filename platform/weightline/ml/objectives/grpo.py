@@ -3,18 +3,13 @@ from the answers that are rewarded more than their siblings."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
-import math
 import re
-import statistics
 from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from weightline.base.errors import InputError
-from weightline.job.build_context import BuildContext
-from weightline.job.events import Reporter
 from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext
 from weightline.job.task import Layout, Server
@@ -31,14 +26,10 @@ from weightline.ml.data.chat.row_format import Encoded, RowFormat, StoredRow
 from weightline.ml.data.chat.settings import Purpose, asks_for_conversations
 from weightline.ml.data.own_code import OwnCode
 from weightline.ml.data.readers.formats import plain_name
-from weightline.ml.models.context_length import context_of
-from weightline.ml.models.files import CHAT_FILE
 from weightline.ml.objectives.base import Additions, Objective, Plots, Result, with_validation
-from weightline.ml.rewards.load import load_rewards
-from weightline.ml.rewards.signal import require_judgeable_rows, require_reachable_punishment
+from weightline.ml.rewards.signal import require_reachable_punishment
 from weightline.ml.rewards.spec import (
     TEMPLATE_INPUTS,
-    needed_columns,
     recipe_columns,
     reward_models,
     reward_problems,
@@ -53,13 +44,9 @@ from weightline.ml.train.generations import (
     DEFAULT_NUM_GENERATIONS,
     Generation,
     generation_problems,
-    sample_completions,
-    samples_are_due,
-    trl_generation_arguments,
 )
 from weightline.ml.train.settings import budget_of
 from weightline.ml.train.setup import Setup
-from weightline.ml.train.vllm_progress import awaiting_vllm
 from weightline.ml.train.workload import Cost
 from weightline.recipe.objective import FurtherModel, LearningRates
 from weightline.recipe.recipe import Recipe
@@ -68,10 +55,6 @@ from weightline.recipe.rewards import is_own
 if TYPE_CHECKING:
     from weightline.ml.data.chat.encoding import ExampleEncoder
     from weightline.ml.data.chat.turns import Conversation
-
-_REWARDS_AVERAGED = 10
-# TRL passes these itself, and a column of the same name would collide with them.
-_RESERVED = {"prompts", "completions", "completion_ids"}
 
 
 class Prompts(RowFormat):
@@ -220,6 +203,7 @@ class Grpo(Objective):
         batch = arguments.get("global_batch_size") or arguments.get("generation_batch_size") or 1
         return Cost(
             is_padded=True,
+            flattens=True,
             has_reference=bool(arguments.get("beta")),
             further_passes=int(Generation.of(arguments, batch).steps > 1),
             generates=True,
@@ -227,52 +211,16 @@ class Grpo(Objective):
         )
 
     def sequences_in(self, batch: Mapping[str, Any]) -> Sequences:
-        written = batch["completion_mask"].sum(-1)
-        return Sequences.of((batch["prompt_mask"].sum(-1) + written).tolist(), int(written.sum()))
+        return batch["sequences"]
+
+    def tokens_in(self, batch: Mapping[str, Any]) -> int:
+        """A prompt counts for each of its completions."""
+        return int(batch["prompt_mask"].sum() + batch["completion_mask"].sum())
 
     def make_trainer(self, setup: Setup) -> Any:
-        from trl import GRPOConfig
+        from weightline.ml.objectives.grpo_trainer import make_trainer
 
-        from weightline.ml.train.speed_ups.decoding import decode_faster
-        from weightline.ml.train.trl_internals import reference_from
-
-        params, work = setup.params, setup.work
-        assert params.rewards
-        if work.rank_info.rank == 0:
-            require_judgeable_rows(params.rewards, work)
-        given = vllm.connect_vllm(setup.arguments, params.max_length, work)
-        generation = Generation.of(params.arguments, params.global_batch_size)
-        rewards = load_rewards(params.rewards, work.options["rewards"], work, params.loading)
-        arguments = GRPOConfig(
-            **_whole_validation_groups(trl_generation_arguments(given, params.global_batch_size)),
-            reward_weights=[reward.weight for reward in rewards],
-            shuffle_dataset=False,
-            trust_remote_code=params.loading.trust_remote_code,
-        )
-        parts = setup.trl_parts()
-        model, tokenizer = parts["model"], parts["processing_class"]
-        chat = work.inputs["dataset"].read_json(CHAT_FILE)
-        own = model.generation_config.eos_token_id
-        stops = [*chat["stop_token_ids"], *([own] if isinstance(own, int) else own or [])]
-        model.generation_config.eos_token_id = list(dict.fromkeys(stops))
-        # With either, TRL would parse a reply, and rewards would not see the text that was written.
-        tokenizer.response_template = tokenizer.response_schema = None
-        decode_faster(model)
-
-        prompts = math.ceil(params.max_steps / generation.steps) * generation.prompts
-        columns = set().union(*needed_columns(params.rewards).values())
-        with reference_from(setup.load_reference):
-            trainer = _trainer_class(generation, columns, work)(
-                **parts,
-                args=arguments,
-                reward_funcs=[reward.function for reward in rewards],
-                train_dataset=setup.training_rows(prompts),
-                eval_dataset=setup.validation_rows(),
-            )
-        vllm.hide_vllm_key(trainer.args)
-        for each in filter(None, (model, trainer.ref_model)):
-            _attend_to_forward(getattr(each, "module", each), work.report)
-        return trainer
+        return make_trainer(setup)
 
     def plots(self, curves: Collection[str]) -> Plots:
         matches = (re.fullmatch("rewards/(.+)/mean", name) for name in curves)
@@ -283,60 +231,6 @@ class Grpo(Objective):
             "Completion length": with_validation("completions/mean_length"),
             "Loss": {"training": "loss"},  # Its validation loss is only the reward, negated.
         }
-
-
-def _trainer_class(generation: Generation, needed: set[str], work: BuildContext) -> Any:
-    from trl import GRPOTrainer
-
-    from weightline.ml.train.trl_internals import TakesTokenizedPrompts
-
-    class Trainer(TakesTokenizedPrompts, GRPOTrainer):
-        resumable_every = generation.steps  # No checkpoint holds the unused completions.
-
-        def prompt_of(self, row: StoredRow) -> Any:
-            return json.loads(row["prompt"])
-
-        def reward_columns(self, rows: list[StoredRow]) -> list[dict[str, Any]]:
-            extras = [json.loads(row["extra"]) for row in rows]
-            # The sources of a mixture need not have the same columns.
-            names = sorted(needed.union(*extras) - _RESERVED)
-            return [{name: extra.get(name) for name in names} for extra in extras]
-
-        def while_generating(self) -> contextlib.AbstractContextManager[Any]:
-            return awaiting_vllm(self, work) if self.use_vllm else contextlib.nullcontext()
-
-        def on_scored(self, record: Mapping[str, Any]) -> None:
-            step, steps = self.state.global_step, self.state.max_steps
-            is_due = self.model.training and samples_are_due(step, steps, generation.steps)
-            if is_due and self.is_world_process_zero():
-                samples = sample_completions(record, self.num_generations)
-                work.report.emit("completions", step=step + 1, samples=samples)
-
-        def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return super().evaluate(*args, **kwargs)
-            finally:
-                self.unlogged_validation().clear()  # Of a validation that was cut short.
-                self.model.train()  # By this TRL tells whose measures it is about to log.
-
-        def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-            if "eval_loss" in logs:
-                # The loss is near zero for any model, so keep_best could not rank by it.
-                rewards = [x for x in self.unlogged_validation()["reward"] if not math.isnan(x)]
-                logs["eval_loss"] = -statistics.fmean(rewards or [0.0])
-            super().log(logs, start_time)
-
-        def summary(self) -> dict[str, float]:
-            history = (entry.get("reward") for entry in self.state.log_history)
-            if not (rewards := [reward for reward in history if reward is not None]):
-                return {}
-            count = min(_REWARDS_AVERAGED, max(1, len(rewards) // 10))
-            return {
-                "first_reward": statistics.fmean(rewards[:count]),
-                "final_reward": statistics.fmean(rewards[-count:]),
-            }
-
-    return Trainer
 
 
 def _columns_for_rewards(purpose: Purpose) -> set[str]:
@@ -371,28 +265,6 @@ def _rounding_problems(recipe: Recipe) -> Iterator[str]:
                 "makes TRL round the weights to 16 bits whenever it generates, which loses small "
                 "updates. Remove it, use compute.vllm, or set train.bf16: false without fp16.",
             )
-
-
-def _whole_validation_groups(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A mean reward needs only one completion for each prompt."""
-    group = arguments.get("num_generations_eval") or 1
-    batch = math.ceil(arguments["per_device_eval_batch_size"] / group) * group
-    return arguments | {"num_generations_eval": group, "per_device_eval_batch_size": batch}
-
-
-def _attend_to_forward(model: Any, report: Reporter) -> None:
-    """Count each generated token as progress, and keep left padding from moving the positions."""
-    positions_are_absolute = bool(context_of(model.config)["max_length_key"])
-
-    def before_forward(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        report.advance()
-        # `generate` gives them. TRL does not, and would score another policy than it sampled.
-        if positions_are_absolute and kwargs.get("position_ids") is None:
-            mask = kwargs.get("attention_mask")
-            if mask is not None and kwargs.get("past_key_values") is None:
-                kwargs["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)
-
-    model.base_model.register_forward_pre_hook(before_forward, with_kwargs=True)
 
 
 def _json(value: Any) -> str:

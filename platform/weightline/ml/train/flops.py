@@ -18,6 +18,8 @@ class Sequences:
     """The tokens that have a loss. Only they need the head."""
     reference_share: float = 1.0
     """How much of them a reference reads. Its scores may be kept from an earlier epoch."""
+    generated_share: float = 1.0
+    """How much of them was read to write them. A prompt is read once for all its completions."""
 
     @classmethod
     def of(cls, lengths: Iterable[int], scored: int) -> Self:
@@ -43,7 +45,7 @@ def useful_flops(work: Workload, sequences: Sequences) -> float:
     for each in work.further_models.values():
         alone = replace(work, dimensions=each.dimensions, lora=None)
         untrained += _layers_forward(alone, sequences) + _head(alone, sequences)
-    once_for_all_uses = untrained + _generation(work, sequences, forward, without_adapter)
+    once_for_all_uses = untrained + _generation(work, sequences, without_adapter)
     return forward + _backward(work, sequences, forward) + once_for_all_uses / cost.uses
 
 
@@ -87,8 +89,9 @@ def _backward(work: Workload, sequences: Sequences, forward: float) -> float:
     return forward + _attention(work, sequences) + of_weights + of_head
 
 
-def _generation(work: Workload, sequences: Sequences, forward: float, merged: float) -> float:
+def _generation(work: Workload, sequences: Sequences, merged: float) -> float:
     if not work.cost.generates or work.vllm == "server":  # That one has GPUs of its own.
         return 0
-    # vLLM has the adapter merged in, and reads a prompt once for all its completions.
-    return merged * sequences.scored / sequences.tokens if work.vllm else forward
+    if work.vllm:  # It has the adapter merged in, and keeps the prompts that it has read.
+        return merged * sequences.scored / sequences.tokens
+    return _layers_forward(work, sequences) * sequences.generated_share + _head(work, sequences)

@@ -66,9 +66,27 @@ class TakesTokenizedPrompts(ABC):
     def on_scored(self, record: Mapping[str, Any]) -> None:
         """`record` has each completion's `prompt`, `completion`, `rewards` and `advantages`."""
 
+    @abstractmethod
+    def dealt(self, completions: dict[str, Any]) -> Any:
+        """The order in which a generation's rows are cut into micro-batches."""
+
+    @abstractmethod
+    def described(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """What `compute_loss` is given for a micro-batch of completions."""
+
     def unlogged_validation(self) -> dict[str, list[float]]:
         """The measures of each validation batch since the last log."""
         return self._metrics["eval"]
+
+    def _prepare_inputs(self, rows: Any) -> Any:
+        from trl.trainer.utils import permute_sequence_dict, split_tensor_dict
+
+        def split(completions: dict[str, Any], parts: int) -> Any:
+            in_order = permute_sequence_dict(completions, self.dealt(completions))
+            return split_tensor_dict(in_order, parts)
+
+        with mock.patch("trl.trainer.grpo_trainer.split_tensor_dict", split):
+            return self.described(self.__trl._prepare_inputs(rows))
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         self.__rows = inputs

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from support.lab import merged
 from support.rewarded import GRPO, stock
@@ -21,8 +22,10 @@ from weightline.ml.train.generations import (
     sample_completions,
     samples_are_due,
 )
+from weightline.ml.train.speed_ups import flat_batches
 from weightline.stages import stage_named
 from weightline.store.shared import LocalFiles
+from weightline.store.store import Store
 
 GPT2 = {
     "architecture": "gpt2",
@@ -139,8 +142,42 @@ def test_validating_measures_the_reward_and_changes_no_weight(shop, tmp_path):
     assert "reward" in training
 
 
+@pytest.mark.parametrize(
+    ("train", "is_regrouped"),
+    [
+        ({"beta": 0.1, "steps_per_generation": 2, "num_iterations": 2}, True),
+        ({"lora": {"r": 2}, "loss_type": "grpo", "mask_truncated_completions": True}, True),
+        ({"loss_type": "bnpo"}, False),
+        ({"top_entropy_quantile": 0.5}, False),
+    ],
+    ids=["kept for four steps", "LoRA", "a mean over a micro-batch", "a quantile of one"],
+)
+def test_a_training_reads_one_row_and_learns_the_same(tmp_path, monkeypatch, train, is_regrouped):
+    # Adam and clipping would hide a gradient of the wrong size.
+    train = train | {"optim": "sgd", "max_grad_norm": 0, "warmup_steps": 0, "max_steps": 4}
+    train |= {"generation_kwargs": {"eos_token_id": list(range(60))}, "learning_rate": 0.1}
+    read, apart = [], flat_batches.examples_apart
+    monkeypatch.setattr(flat_batches, "examples_apart", lambda *a: read.append(a) or apart(*a))
+
+    def trained(name):
+        shop = stock(Workshop(tmp_path, Store(str(tmp_path / name))))
+        weights = train_here(shop, recipe_of(shop, train=train, compute={"micro_batch_size": 4}))
+        [file] = (name for name in weights.files if name.endswith("model.safetensors"))
+        return load_file(weights.fetch(file)), weights.manifest.metrics["tokens"]
+
+    ours = trained("ours")
+    monkeypatch.setattr(flat_batches, "can_flatten", lambda *_: False)
+
+    torch.testing.assert_close(ours, trained("plain"), atol=2e-5, rtol=1e-4)
+    if "steps_per_generation" not in train:
+        prompts_read = {len(set(prompts.values())) for _, _, prompts in read[-8:]}
+        assert (prompts_read <= {0, 1}) == is_regrouped
+    assert any(prompts for _, _, prompts in read[-8:])
+
+
 def test_left_padding_moves_no_position(shop, trainers):
-    train_here(shop, recipe_of(shop, model=GPT2, train={"max_steps": 1, "beta": 0.1}))
+    padded_gpt2 = GPT2 | {"attn_implementation": "eager"}
+    train_here(shop, recipe_of(shop, model=padded_gpt2, train={"max_steps": 1, "beta": 0.1}))
     (trainer,) = trainers
 
     for model in (trainer.model.eval(), trainer.ref_model):

@@ -161,6 +161,12 @@ def test_a_shared_prompt_and_a_reference_that_is_read_once_count_once(shop):
     assert 8 * pace.step_seconds == pytest.approx(counted, rel=0.05)
 
 
+def test_a_prompt_that_its_completions_share_counts_once(shop):
+    counted, reported = counted_and_reported(shop, GRPO | {"beta": 0.1}, attention="sdpa")
+
+    assert reported == pytest.approx(counted, rel=0.03)
+
+
 def test_a_token_at_depth_20_takes_the_flops_that_nanochat_counts():
     work = Workload(dimensions_at_depth(20, 65_536), 2048, 256)
 

@@ -38,6 +38,10 @@ def test_the_generating_trainer_goes_through_the_methods_that_are_replaced(metho
     assert f"self.{method}(" in inspect.getsource(GRPOTrainer)
 
 
+def test_the_generating_trainer_cuts_micro_batches_with_the_function_that_is_replaced():
+    assert "= split_tensor_dict(generation_batch," in inspect.getsource(GRPOTrainer._prepare_inputs)
+
+
 def test_the_generating_trainer_keeps_its_records_where_they_are_read():
     source = inspect.getsource(GRPOTrainer)
 

@@ -20,6 +20,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from weightline.ml.models.context_length import rotates_by_length
 from weightline.ml.models.loading import is_stock
 from weightline.ml.train.speed_ups.architectures import FLATTENED
+from weightline.ml.train.speed_ups.flat_batches import draws_noise
 from weightline.ml.train.speed_ups.packed_weights import packed_weights
 
 _MODES = (GenerationMode.SAMPLE, GenerationMode.GREEDY_SEARCH)
@@ -136,7 +137,8 @@ class _OpenRows:
         self.places = sources = torch.arange(len(input_ids), device=input_ids.device)
         self._is_padded = mask is not None
         mask = torch.ones_like(input_ids) if mask is None else mask.to(input_ids.dtype)
-        if not _is_noisy(self._model):  # Or a prompt's rows would share the noise.
+        # A prompt's rows would share its dropout.
+        if not (self._model.training and draws_noise(self._model)):
             distinct, sources = torch.cat([input_ids, mask], 1).unique(dim=0, return_inverse=True)
             input_ids, mask = distinct.chunk(2, dim=1)
         self._mask = mask
@@ -215,8 +217,3 @@ def _any_rank_goes_on(this_one_does: bool, device: torch.device) -> bool:
     if dist.is_initialized():
         dist.all_reduce(count)
     return bool(count)
-
-
-def _is_noisy(model: Any) -> bool:
-    names = ("p", "attention_dropout", "jitter_noise")
-    return any(vars(each).get(name) for each in model.modules() if each.training for name in names)
