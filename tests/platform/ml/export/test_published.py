@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -134,11 +135,16 @@ def test_get_leaves_no_file_that_would_load_an_earlier_model(lab):
 
 
 def test_get_leaves_no_part_of_a_file_on_a_full_disk(lab, monkeypatch):
-    def fill_the_disk(source, target):
-        target.write_bytes(b"The start")
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def fill_the_disk(path, mode="r", *others, **options):
+        file = open_file(path, mode, *others, **options)
+        if path.name == "model.safetensors.partial":
+            with file:
+                file.write(b"The start")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return file
 
-    monkeypatch.setattr(shutil, "copyfile", fill_the_disk)
+    open_file = Path.open
+    monkeypatch.setattr(Path, "open", fill_the_disk)
     with pytest.raises(InputError, match="No space left"):
         get(lab, "tiny")
 
