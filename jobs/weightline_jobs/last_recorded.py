@@ -12,6 +12,7 @@ from weightline.engine.graph import code_versions
 from weightline.engine.materialize import Materialized
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
+from weightline.stages import STAGE_NAMES, training_stage
 from weightline.store.disk import Disk
 from weightline.store.manifest import Record
 from weightline.tracking.connection import is_sqlite
@@ -90,4 +91,6 @@ class LastRecorded:
 
 
 def _links(results: Sequence[Materialized]) -> str:
-    return fingerprint({str(each.ref): each.tracking_url for each in results})
+    """The stages before a training have its link only if they are reused after it."""
+    later = STAGE_NAMES[STAGE_NAMES.index(training_stage().name) :]
+    return fingerprint({str(r.ref): r.tracking_url for r in results if r.ref.stage in later})

@@ -5,6 +5,11 @@ import pytest
 
 from support.stages import prose
 from support.team import Member
+from weightline.engine.graph import build_order
+from weightline.engine.materialize import Materializer
+from weightline.engine.resolver import Resolver
+from weightline.job.observer import Observer
+from weightline_jobs.last_recorded import LastRecorded
 from weightline_jobs.runner import open_instance
 
 CORPUS, SOURCES = dg.AssetKey(["tiny", "corpus"]), dg.AssetKey(["tiny", "sources"])
@@ -84,6 +89,18 @@ def test_each_partition_is_recorded_once(member):
         run(member, "--partition", partition)
 
     assert len(shown(member)) == 2
+
+
+def test_the_first_repeat_of_a_training_adds_no_run_for_the_links_of_earlier_stages(lab):
+    resolver = Resolver(lab.project, "tiny")
+    materializer, order = Materializer(resolver), build_order(resolver.recipe, "tiny", "weights")
+    first, repeat = ([materializer.materialize(ref, Observer()) for ref in order] for _ in range(2))
+    recorded = LastRecorded(resolver, order)
+
+    recorded.replace("a run", first)
+
+    assert first[0].tracking_url != repeat[0].tracking_url
+    assert recorded.shows(repeat)
 
 
 def test_a_new_link_to_the_tracker_is_recorded(lab, monkeypatch):
