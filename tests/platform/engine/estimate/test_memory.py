@@ -1,5 +1,6 @@
 """The estimate against real trainings on the CPU, and the rules that no CPU can show."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from weightline.job.task import Layout
 from weightline.ml.models.architecture import Architecture
 from weightline.ml.models.dimensions import Dimensions, dimensions_at_depth, dimensions_of
 from weightline.ml.objectives import OBJECTIVES
+from weightline.ml.train import workload
 from weightline.ml.train.workload import Workload
 from weightline.recipe.gpus import find_gpu
 
@@ -60,6 +62,29 @@ def test_a_real_trainings_peak_of_tensor_bytes_is_within_15_percent(shop, model,
         train_here(shop, recipe)
 
     work = workload_of(recipe, shape, train["max_length"], 8, Layout(), find_gpu("H100"))
+    assert sum(tensor_parts(work).values()) == pytest.approx(peak[0], rel=0.15)
+
+
+@pytest.mark.parametrize("train", [{}, LORA], ids=["whole", "lora"])
+def test_so_is_that_of_fine_tuning_in_passes(shop, monkeypatch, train):
+    monkeypatch.setattr(workload, "_TOKENS_IN_A_PASS", 256)
+    monkeypatch.setattr(workload, "_STATES_IN_A_PASS", 0)
+    rows = ({"prompt": str(n), "completion": prose()[n : n + 900]} for n in range(16))
+    shop.write("answers.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    recipe = shop.recipe(
+        data={"files": "answers.jsonl", "validation": 0},
+        tokenizer={"vocab_size": 300},
+        model=LLAMA,
+        train={"objective": "sft", "max_length": 64, "global_batch_size": 8, "max_steps": 2}
+        | train,
+    )
+    shape = Dimensions(**shop.build(recipe, "init_checkpoint").manifest.details["shape"])
+    shop.build(recipe, "dataset")
+
+    with peak_tensor_bytes() as peak:
+        train_here(shop, recipe)
+
+    work = workload_of(recipe, shape, 64, 8, Layout(), find_gpu("H100"))
     assert sum(tensor_parts(work).values()) == pytest.approx(peak[0], rel=0.15)
 
 

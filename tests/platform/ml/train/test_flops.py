@@ -22,7 +22,7 @@ from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.workload import Workload
 from weightline.recipe.gpus import Gpu
 
-# On a CPU, TRL's loss also scores the prompt, and does so twice. So the head is under 2% of these.
+# The head is under 2% of these.
 WIDE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 WIDE |= {"num_key_value_heads": 2, "intermediate_size": 4096}
 # Here it, attention and the layers each take a good part.
