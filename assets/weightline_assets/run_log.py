@@ -18,6 +18,7 @@ from weightline.job.task import Outcome, Task
 
 _SECONDS_BETWEEN_PROGRESS = 10
 _SECONDS_BETWEEN_OBSERVATIONS = 30
+_SECONDS_BETWEEN_OUTPUTS = 5
 _LONGEST_PAUSE = 600
 _NO_RUN = ""
 _LONGEST_OUTPUT = 20_000
@@ -39,6 +40,8 @@ class RunLog(Observer):
         self._counted_unit = ""
         """Of the work that has events of its own, so that heartbeats need not speak for it."""
         self._has_failed = False
+        self._is_training = False
+        self._held_output, self._held_since = "", 0.0
         self._figures: dict[str, float] = {}
         # A trial is no asset, and must leave no trace on one.
         self._asset = dg.AssetKey(list(ref)) if context.has_assets_def else None
@@ -50,12 +53,14 @@ class RunLog(Observer):
 
     def note(self, text: str) -> None:
         with self._only_showing():
+            self._log_held_output()
             self._context.log.info(text)
         with self._only_showing():
             self._terminal.note(text)
 
     def warn(self, text: str) -> None:
         with self._only_showing():
+            self._log_held_output()
             self._context.log.warning(text)
         with self._only_showing():
             self._terminal.warn(text)
@@ -82,6 +87,9 @@ class RunLog(Observer):
 
     def _log_event(self, event: Event) -> None:
         data = event.data
+        if event.kind in ("training", "stopped", "error", "exited"):
+            self._is_training = event.kind == "training"
+        self._log_output_if_due()
         if event.kind == "metrics" and "loss" in data["values"]:
             values = data["values"]
             known = {name: values[name] for name in _FIGURES if name in values}
@@ -143,9 +151,27 @@ class RunLog(Observer):
             sys.stdout.write(text)  # Dagster captures the step's stdout.
             sys.stdout.flush()
         else:  # Stdout is the command line's, or is lost with the run's pod.
+            if len(self._held_output) + len(text) > _LONGEST_OUTPUT:
+                self._log_held_output()
+            if not self._held_output:
+                self._held_since = time.monotonic()
+            self._held_output += text
+            self._log_output_if_due()
+
+    def _log_output_if_due(self) -> None:
+        """Each entry is a write to Dagster's database, which holds up a local training."""
+        if not self._is_training or time.monotonic() - self._held_since > _SECONDS_BETWEEN_OUTPUTS:
+            self._log_held_output()
+
+    def _log_held_output(self) -> None:
+        text, self._held_output = self._held_output, ""
+        if text:
             self._context.log.debug(text[-_LONGEST_OUTPUT:].rstrip())
 
     def attempt_failed(self, task: Task, outcome: Outcome) -> None:
+        self._is_training = False
+        with self._only_showing():
+            self._log_held_output()
         self._terminal.attempt_failed(task, outcome)
         self._notifier.attempt_failed(task, outcome)
 

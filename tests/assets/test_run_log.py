@@ -39,13 +39,32 @@ def run_log(terminal, root, instance=None):
         run_id="run",
         has_assets_def=True,
         assets_def=SimpleNamespace(partitions_def=None),
-        log=SimpleNamespace(info=lines.append, warning=lines.append),
+        log=SimpleNamespace(info=lines.append, warning=lines.append, debug=lines.append),
         instance=instance
         or SimpleNamespace(
-            report_runless_asset_event=observed.append, get_records_for_run=lambda *_, **__: None
+            compute_log_manager=None,
+            report_runless_asset_event=observed.append,
+            get_records_for_run=lambda *_, **__: None,
         ),
     )
     return RunLog(context, terminal, Project(root), REF), lines, observed
+
+
+def test_a_trainings_output_is_logged_in_few_entries_and_none_is_lost(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("weightline_assets.run_log.time", clock)
+    log, lines, _ = run_log(Display([REF]).begin(REF), tmp_path)
+
+    log.output("loading\n")
+    log.tell(Event(kind="training", data={"resumed_from_step": 0}))
+    for step in range(1, 5):
+        clock.monotonic = lambda step=step: 3 * step
+        log.output(f"{step}\n")
+    assert lines == ["loading", "1\n2\n3"]
+    log.tell(Event(kind="exited", data={"code": 0, "signalled": False}))
+    log.output("late\n")
+
+    assert lines[2:] == ["4", "late"]
 
 
 def test_a_long_run_logs_its_progress_ever_more_rarely(tmp_path, monkeypatch):
