@@ -18,6 +18,7 @@ R = TypeVar("R")
 
 _LARGEST_COUNT = 1e30
 _FILES_REMEMBERED = 256
+_LEAST_TIME_LEFT = 1
 
 
 class Progress(NamedTuple):
@@ -53,7 +54,7 @@ class Progress(NamedTuple):
             count = f"{' of '.join(f'{int(each):,}' for each in amounts)} {self.unit}"
         parts = [self.what, count if self.unit else ""]
         if self.seconds_left is not None:
-            parts.append(f"{format_duration(max(self.seconds_left, 1))} left")
+            parts.append(f"{format_duration(self.seconds_left)} left")
         return ", ".join(filter(None, parts))
 
 
@@ -100,7 +101,7 @@ class Work:
             pace = (counted_at - began) / (done - at_first)
             # It runs down during a long step, but only by as much as that step can be worth.
             worked = min(self._clock() - counted_at, pace * (done - self._previous[1]))
-            left = round(max(pace * (total - done) - worked, 0), 1)
+            left = round(max(pace * (total - done) - worked, _LEAST_TIME_LEFT), 1)
         return Progress(self._what, min(done, total or done), total, self._unit, left)
 
 
@@ -144,7 +145,10 @@ def showing(work: Work) -> Iterator[Work]:
 
 @contextlib.contextmanager
 def working(what: str, total: float | None = None, unit: str = "") -> Iterator[Work]:
-    """With a unit, call `advance`. Without, a stage's `report.progress` supplies any count."""
+    """With a unit, call `advance`. Without, a stage's `report.progress` supplies any count.
+
+    An empty `what` is that of the work around it.
+    """
     with showing(Work(what, total, unit)) as work:
         yield work
 
@@ -191,7 +195,10 @@ def current_progress() -> Progress | None:
 
     So a count of files gives way to one large file that will take longer than it foretells.
     """
-    every = [work.progress() for work in _open[:]]
+    every: list[Progress] = []
+    for work in _open[:]:
+        own = work.progress()
+        every.append(own._replace(what=every[-1].what) if every and not own.what else own)
     under_way = (each for each in every if each.unit and not each.is_complete)
     return max(
         under_way,

@@ -72,13 +72,15 @@ class Disk:
 
     @despite_hiccups
     def upload(self, source: Path, path: str) -> str | None:
-        return _place(_fresh(path), lambda file: _copy(source, file, syncs=True), os.replace)
+        return _place(
+            _fresh(path), lambda file: copy_counting(source, file, syncs=True), os.replace
+        )
 
     @despite_hiccups
     def take(self, source: Path, path: str) -> str | None:
         def fill(file: Path) -> str | None:
             if not _link(source, file):
-                return _copy(source, file, syncs=True)
+                return copy_counting(source, file, syncs=True)
             with ThreadPoolExecutor(1) as pool:  # Syncing waits for the disk, and hashing does not.
                 hashing = pool.submit(file_sha256, file)
                 _sync(file)
@@ -90,7 +92,7 @@ class Disk:
         self.upload(_fresh(source), path)
 
     def downloader(self, target: Path) -> Callable[[str], str | None]:
-        return despite_hiccups(lambda path: _copy(_fresh(path), target, syncs=False))
+        return despite_hiccups(lambda path: copy_counting(_fresh(path), target, syncs=False))
 
     @despite_hiccups
     def children(self, prefix: str) -> list[str]:
@@ -170,7 +172,7 @@ def _link(source: Path, target: Path) -> bool:
     return True
 
 
-def _copy(source: Path, target: Path, syncs: bool) -> str | None:
+def copy_counting(source: Path, target: Path, syncs: bool) -> str | None:
     """A large file goes in pieces, so that a slow disk shows progress and a hung one does not.
 
     Its SHA-256 is taken on the way, and returned.

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +14,7 @@ from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
 from weightline.base.progress import transferring, working
 from weightline.store import packs
-from weightline.store.disk import Disk
+from weightline.store.disk import Disk, copy_counting
 from weightline.store.manifest import Record, StoredFile
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store
@@ -35,12 +34,15 @@ class SharedFiles:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def add(self, source: Path, path: str, is_final: bool = False) -> StoredFile:
+    def add(
+        self, source: Path, path: str, is_final: bool = False, sha256: str | None = None
+    ) -> StoredFile:
         """Store a file that nothing else is writing to. `path` is its name in an artifact.
 
-        One that `is_final` is never written again, and so need not be copied.
+        One that `is_final` is never written again, and so need not be copied. `sha256` is its
+        hash, if that is known.
         """
-        sha256, size = file_sha256(source), source.stat().st_size
+        sha256, size = sha256 or file_sha256(source), source.stat().st_size
         if not self.holds(sha256, size):
             storage = self._store.storage
             with transferring("storing", size):
@@ -131,8 +133,10 @@ class LocalFiles:
             tempfile.TemporaryDirectory(dir=self._memory.parent) as folder,
             contextlib.suppress(FileNotFoundError),
         ):
-            snapshot = shutil.copyfile(self._copy_from[file.sha256], Path(folder, "snapshot"))
-            if shared.add(snapshot, file.path, is_final=True).sha256 == file.sha256:
+            snapshot = Path(folder, "snapshot")
+            with transferring("copying", file.size):
+                sha256 = copy_counting(Path(self._copy_from[file.sha256]), snapshot, syncs=False)
+            if shared.add(snapshot, file.path, is_final=True, sha256=sha256).sha256 == file.sha256:
                 return
         raise _changed(file)
 

@@ -72,7 +72,7 @@ def _together(
     asks_again = len(prompts) > 1 and model.dtype == torch.float32
     # The faster loop rounds in its own way, so it is only for answers whose near ties are settled.
     generate = with_faster_loop(model) if asks_again else model.generate
-    with quietly(), working("generating", room, "tokens") as work:
+    with quietly(), working("", room, "tokens of a batch") as work:
         output = generate(
             torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),

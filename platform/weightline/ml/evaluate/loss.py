@@ -18,6 +18,7 @@ from weightline.base.progress import count_towards_open_work
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.row_format import Likelihood, TokenSequence
+from weightline.ml.evaluate.layer_count import counting_layers
 from weightline.ml.evaluate.metrics import Ratio, ratio_terms
 from weightline.ml.evaluate.rank_shares import gather, sum_over
 from weightline.ml.evaluate.texts import in_windows
@@ -109,15 +110,16 @@ def _token_losses(model: Any, batch: Sequence[np.ndarray]) -> tuple[torch.Tensor
     # Padding comes last, where no real token attends to it, so it needs no mask.
     padded = pad_sequence(rows, batch_first=True, padding_value=_PADDING).to(model.device)
     inputs, targets = padded[:, :-1].clamp(min=0), padded[:, 1:]
-    pieces = [
-        cross_entropy(
-            logits.flatten(0, 1).float(),
-            targets[:, span].flatten(),
-            ignore_index=_PADDING,
-            reduction="none",
-        ).view(len(rows), -1)
-        for span, logits in logits_in_pieces(model, inputs, piece_length([model], inputs))
-    ]
+    with counting_layers(model):
+        pieces = [
+            cross_entropy(
+                logits.flatten(0, 1).float(),
+                targets[:, span].flatten(),
+                ignore_index=_PADDING,
+                reduction="none",
+            ).view(len(rows), -1)
+            for span, logits in logits_in_pieces(model, inputs, piece_length([model], inputs))
+        ]
     real = targets != _PADDING
     return targets[real].cpu(), torch.cat(pieces, dim=1)[real].cpu().double()
 

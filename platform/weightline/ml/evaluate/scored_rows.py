@@ -7,6 +7,7 @@ from typing import Any
 
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.chat.row_format import Likelihood, TokenSequence
+from weightline.ml.evaluate.layer_count import counting_layers
 from weightline.ml.evaluate.loss import TOKENS_AT_ONCE, batches
 from weightline.ml.evaluate.rank_shares import gather
 from weightline.ml.models.score_head import scores_of
@@ -23,7 +24,8 @@ def scored_rows(
     mine = enumerate(itertools.islice(rows, place.rank, None, place.world_size))
     numbered = ((number, each) for number, row in mine for each in row)
     for batch in batches(numbered, batch_tokens or TOKENS_AT_ONCE, lambda each: len(each[1].ids)):
-        scores = scores_of(model, [each.ids for _, each in batch])
+        with counting_layers(model):
+            scores = scores_of(model, [each.ids for _, each in batch])
         for (number, each), score in zip(batch, scores, strict=True):
             found[number].append(Likelihood(score, sum(each.trained), each.is_wanted))
         work.report.advance()

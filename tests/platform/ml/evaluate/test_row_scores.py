@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from weightline.base.progress import current_progress, working
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
 from weightline.ml.evaluate import loss as scoring
@@ -38,6 +39,19 @@ def score(model, objective, rows, rank_info=None, **options):
         model, sequences, measure, TOKEN_BYTES, rank_info or RankInfo(), Reporter(id), **options
     )
     return {name: value for name, value in found.items() if not name.endswith("_stderr")}
+
+
+def test_a_single_batch_shows_how_far_it_has_got_and_leaves_no_hook():
+    architecture = Architecture(model_type="nanochat", depth=2)
+    model, shown = AutoModelForCausalLM.from_config(architecture.skeleton(50).config).eval(), []
+    last = model.base_model.layers[-1]
+    last.register_forward_pre_hook(lambda *_: shown.append(current_progress()[:4]))
+
+    with working("scoring", len(PAIRS), "rows"):
+        score(model, "dpo", PAIRS)
+
+    assert shown == [("scoring", 1, 2, "layers of a batch")]
+    assert not last._forward_hooks
 
 
 def nats(model, pair, answer):
