@@ -1,18 +1,20 @@
 """Tokenizing 1 GB of text into shards: its speed, its memory, and the cost of 1% more files.
 
-The text is seeded: 500 files of 2 MB, with words drawn by Zipf's law from a million, so that the
-tokenizer's cache of words misses as it does on real text. The tokenizer is weightline's default
-BPE of 65,536 tokens, trained beforehand on another 20 MB.
+The text is seeded: 500 files of 2 MB, with words drawn by Zipf's law from a million made-up ones.
+Each is drawn on its own, with none of the repetition within a real document, which is hard on a
+cache of words. The tokenizers are GPT-2's, and weightline's default BPE of 65,536 tokens, trained
+beforehand on another 20 MB.
 
 Ours is the whole of `weightline run --until dataset`, with `corpus` and `tokenizer` built: starting
-the command and its worker, holding out 5%, reading, encoding, hashing and storing. The baseline is
-only `encode_batch_fast` on all cores, on text that is in memory, with its results thrown away.
-It gets documents of 1,024 characters, since it is slower on longer ones.
+the command and its worker, holding out 5%, reading, encoding, hashing, storing, and searching for
+copies of the held-out text. The baseline is only `encode_batch_fast` on all cores, on text that is
+in memory, with its results thrown away. It gets documents of 1,024 characters, since it is slower
+on longer ones.
 
-The gigabyte is built once. The baseline is timed on 20 MB at a time, twice before and twice after,
-so the range shows the machine's drift and not that of our build. 1% more files are added three
-times, and those runs include copying the new files into the store. Memory is the highest sum of
-the resident sizes of all processes that the command starts, sampled four times a second.
+The gigabyte is built once with each tokenizer. The baseline is timed on 10 MB before and after, so
+the range shows the machine's drift and not that of our build. The run with 1% more files includes
+copying them into the store. Memory is the highest sum of the resident sizes of all processes that
+the command starts, sampled four times a second.
 """
 
 import contextlib
@@ -27,6 +29,7 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
+import pyarrow as pa
 from tokenizers import Tokenizer
 
 from benchmarks.harness import Bench, Figure, seconds, weightline
@@ -66,7 +69,7 @@ class Author:
         spelt[901::100] = [word.replace("e", "é") for word in spelt[901::100]]
         entries = [",", ".", *(f" {word}" for word in spelt)]
         entries[10], entries[40] = ".\n", "\u2019s"
-        self._entries = np.array([entry.encode() for entry in entries], object)
+        self._entries = pa.array(entries, pa.binary())
         frequencies = 1 / (np.arange(len(entries)) + 2.0) ** 1.05
         # A table with each entry as often as it is to occur is far quicker to draw from.
         shares = np.cumsum(frequencies) / frequencies.sum()
@@ -79,9 +82,13 @@ class Author:
             text = b""
             while len(text) < self._file_bytes:
                 drawn = self._random.choice(self._table, self._file_bytes // 25)
-                text += b"".join(self._entries[drawn].tolist())
+                text += joined(self._entries.take(drawn))
             path.write_bytes(text[: text.rindex(b" ", 0, self._file_bytes)])
         return paths
+
+
+def joined(entries: pa.Array) -> bytes:
+    return entries.buffers()[2][: entries.total_values_length].to_pybytes()
 
 
 class Build(NamedTuple):
@@ -92,44 +99,45 @@ class Build(NamedTuple):
 
 def measure(bench: Bench) -> Iterator[Figure]:
     words, files, file_bytes = (20_000, 100, 20_000) if bench.quick else (10**6, 500, 2 * MB)
-    author, large = Author(words, file_bytes), bench.project("large", RECIPES)
+    gpt2 = {**RECIPES["text"], "tokenizer": {"from": "openai-community/gpt2"}}
+    author, large = Author(words, file_bytes), bench.project("large", {**RECIPES, "gpt2": gpt2})
     author.write(large / "sample", 10)
     weightline(large, "run", "words", "--until", "tokenizer")
     small = shutil.copytree(large, bench.folder / "small")
     author.write(small / "text", files // 10)
     paths = author.write(large / "text", files)
-    weightline(small, "run", "text", "--until", "tokenizer")
-    vocabulary = run(large, "tokenizer")
-    tokenizer = Tokenizer.from_file(str(stored(large, vocabulary, "tokenizer.json")))
-
-    tenth = build(small)
-    bare = [bare_speed(tokenizer, paths[start : start + 10]) for start in (0, 10)]
-    whole = build(large)
-    bare += [bare_speed(tokenizer, paths[start : start + 10]) for start in (20, 30)]
-    check(large, whole.dataset, tokenizer, paths)
     size = sum(path.stat().st_size for path in paths) / MB
-    what = f"tokenizing {size:,.0f} MB into shards"
-    speeds = [(size / whole.seconds, speed) for speed in bare]
-    yield Figure(what, "`encode_batch_fast` on all cores", speeds, "MB/s", at_least=0.9)
 
+    builds, tokenizers = {}, {}
+    for recipe, name in (("text", "our own BPE"), ("gpt2", "GPT-2's vocabulary")):
+        file = stored(large, run(large, recipe, "tokenizer"), "tokenizer.json")
+        tokenizer = tokenizers[recipe] = Tokenizer.from_file(str(file))
+        bare = [bare_speed(tokenizer, paths[:5])]
+        built = builds[recipe] = build(large, recipe)
+        bare.append(bare_speed(tokenizer, paths[5:10]))
+        check(large, built.dataset, tokenizer, paths)
+        what = f"tokenizing {size:,.0f} MB into shards, with {name}"
+        speeds = [(size / built.seconds, speed) for speed in bare]
+        yield Figure(what, "`encode_batch_fast` on all cores", speeds, "MB/s", at_least=8)
+
+    run(small, "text", "tokenizer")
+    whole, tenth = builds["text"], build(small, "text")
     what, peak = f"peak memory of its workers, at {size:,.0f} MB", whole.peak_bytes / MB
     yield Figure(what, "the limit", [(peak, MEMORY_LIMIT / MB)], "MB", at_most=1)
     yield Figure(
         what, f"at {size / 10:,.1f} MB", [(peak, tenth.peak_bytes / MB)], "MB", at_most=1.2
     )
 
-    times = []
-    for _ in range(1 if bench.quick else 3):
-        paths += author.write(large / "text", files // 100)
-        grown = build(large)
-        assert grown.dataset.metrics["train_tokens"] > whole.dataset.metrics["train_tokens"]
-        check(large, grown.dataset, tokenizer, paths)
-        times.append((grown.seconds, whole.seconds))
+    paths += author.write(large / "text", files // 100)
+    grown = build(large, "text")
+    assert grown.dataset.metrics["train_tokens"] > whole.dataset.metrics["train_tokens"]
+    check(large, grown.dataset, tokenizers["text"], paths)
+    times = [(grown.seconds, whole.seconds)]
     yield Figure("adding 1% more files", "building `dataset` anew", times, at_most=0.1)
 
 
-def run(project: Path, stage: str) -> Manifest:
-    printed = weightline(project, "run", "text", "--until", stage, "--json")
+def run(project: Path, recipe: str, stage: str) -> Manifest:
+    printed = weightline(project, "run", recipe, "--until", stage, "--json")
     last = json.loads(printed)["stages"][-1]
     assert last["status"] == "built"
     manifest = Project(project).store.manifest(stage, last["key"])
@@ -137,10 +145,10 @@ def run(project: Path, stage: str) -> Manifest:
     return manifest
 
 
-def build(project: Path) -> Build:
+def build(project: Path, recipe: str) -> Build:
     began, peak = time.perf_counter(), 0
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(run, project, "dataset")
+        running = pool.submit(run, project, recipe, "dataset")
         while wait([running], timeout=0.25).not_done:
             with contextlib.suppress(psutil.Error):
                 commands = psutil.Process().children()

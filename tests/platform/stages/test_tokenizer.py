@@ -93,7 +93,7 @@ def test_a_tokenizer_with_the_first_pattern_stays_until_its_text_changes(shop, m
 
     assert build(shop).manifest == before
     shop.write("a.txt", prose(seed=1))
-    assert Encoder(build(shop).folder()).fast_bpe(pytest.fail)
+    assert Encoder(build(shop).folder()).speed_up(pytest.fail)
 
 
 def test_each_pattern_has_its_own_key_and_an_older_release_displaces_nothing(shop, monkeypatch):

@@ -6,7 +6,6 @@ Memory grows with what is looked for, and not with what is read.
 import bisect
 import copy
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from tokenizers.pre_tokenizers import ByteLevel
 
+from weightline.ml.data.tokenizer.encoder import is_byte_level
 from weightline.ml.models.tokenizer_files import load_tokenizer
 
 Span = tuple[int, int]
@@ -33,8 +33,10 @@ _REACH = 8 * _STEP - 1
 _END = b"\xff"  # Of a document. It is no part of UTF-8.
 _SPACES = b" \t\v\f"
 _BLOCK_WORDS = 1 << 15
+_BLOCK_TOKENS = 1 << 18
 _SHORTEST_RUN = 4
 _MULTIPLIER = 0x9E3779B97F4A7C15
+_TWO_BITS = np.array([1 << n % 8 | 1 << n // 8 % 8 for n in range(256)], np.uint8)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -42,9 +44,9 @@ class Text:
     """Documents without white space, in the forms in which they are compared."""
 
     def __init__(self, spelt: bytes) -> None:
-        self.joined = spelt.translate(None, b"\n" + _END)
         self.lines = spelt.replace(_END, b"\n").split(b"\n")
         self.documents = spelt.replace(b"\n", b"").split(_END)
+        self.joined = b"".join(self.documents)
 
     @classmethod
     def of(cls, documents: Iterable[str]) -> "Text":
@@ -70,9 +72,13 @@ class Speller:
         self._sizes = np.array([len(each.translate(None, b"\n" + _END)) for each in spellings])
 
     def text(self, ids: np.ndarray) -> Text:
+        blocks = (ids[start : start + _BLOCK_TOKENS] for start in range(0, len(ids), _BLOCK_TOKENS))
+        return Text(b"".join(map(self._spelt, blocks)))
+
+    def _spelt(self, ids: np.ndarray) -> pa.Buffer:
         taken = self._spellings.take(pa.array(ids))
         _, offsets, data = taken.buffers()
-        return Text(data[: np.frombuffer(offsets, np.int64)[len(taken)]].to_pybytes())
+        return data[: np.frombuffer(offsets, np.int64)[len(taken)]]
 
     def tokens_in(self, spans: Sequence[Span], ids: np.ndarray) -> np.ndarray:
         """Which tokens reach into these spans of their text. Blank ones go with the one before."""
@@ -89,14 +95,16 @@ class Hashes:
     def __init__(self, wanted: np.ndarray) -> None:
         ordered = np.sort(wanted, axis=None)
         self._wanted = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
-        bits = min(len(self._wanted).bit_length() + 6, 26)
-        self._shift, self._sieve = np.uint64(64 - bits), np.zeros(1 << bits, bool)
-        self._sieve[self._wanted >> self._shift] = True
+        # A Bloom filter, in which a hash has two bits of one byte. A search is far slower.
+        bits = min(len(self._wanted).bit_length() + 2, 26)
+        self._shift, self._sieve = np.uint64(64 - bits), np.zeros(1 << bits, np.uint8)
+        np.bitwise_or.at(self._sieve, self._bytes_of(self._wanted), _bits_of(self._wanted))
         self.found = np.zeros(len(self._wanted), bool)
 
     def read(self, hashes: np.ndarray) -> bool:
         """Whether any of them is looked for."""
-        likely = hashes[self._sieve[(hashes >> self._shift).view(np.int64)]]
+        bits = _bits_of(hashes)
+        likely = hashes[self._sieve.take(self._bytes_of(hashes)) & bits == bits]
         places = self.places(likely) % max(len(self._wanted), 1)
         hits = places[self._wanted[places] == likely]
         self.found[hits] = True
@@ -108,6 +116,13 @@ class Hashes:
 
     def are_found(self, hashes: np.ndarray) -> np.ndarray:
         return np.isin(hashes, self._wanted[self.found])
+
+    def _bytes_of(self, hashes: np.ndarray) -> np.ndarray:
+        return (hashes >> self._shift).view(np.int64)
+
+
+def _bits_of(hashes: np.ndarray) -> np.ndarray:
+    return _TWO_BITS.take((hashes >> np.uint64(24)).astype(np.uint8))
 
 
 class Passages:
@@ -128,7 +143,7 @@ class Passages:
         self._found: set[bytes] = set()
 
     def read(self, text: Text) -> bool:
-        """Whether it has any of them."""
+        """Whether it has any of them. Safe among threads."""
         found = self._wanted.intersection(itertools.chain(text.lines, text.documents))
         self._found |= found
         hits = sum(self._hashes.read(hashes) for hashes in _hashes(text.joined, _PASSAGE))
@@ -218,8 +233,7 @@ def _hashes(data: bytes | memoryview, size: int) -> Iterator[np.ndarray]:
 def _spellings(tokenizer_folder: Path) -> list[bytes]:
     """Each id's bytes, with no white space but line ends."""
     tokenizer = load_tokenizer(tokenizer_folder)
-    description = json.loads(tokenizer.to_str())
-    byte_level = '"ByteLevel"' in json.dumps([description["pre_tokenizer"], description["decoder"]])
+    byte_level = is_byte_level(tokenizer)
     # It spells printable bytes as themselves, and the others in their order from U+0100 on.
     letters = sorted(map(ord, ByteLevel.alphabet()))
     unprintable = sorted(set(range(256)) - set(letters))

@@ -15,7 +15,7 @@ from weightline.job.stage import Params
 from weightline.ml.data.node_group import NodeGroup
 from weightline.ml.data.readers.formats import is_text, reader_version
 from weightline.ml.data.readers.rows import read_documents
-from weightline.ml.data.readers.text import between, read_text
+from weightline.ml.data.readers.text import between, chunk_lengths, read_text
 from weightline.ml.data.sources.pairs import Pair
 from weightline.recipe.data import Data
 from weightline.store import packs
@@ -274,12 +274,13 @@ def _length(part: Part, work: BuildContext) -> int:
 
 
 def _characters(part: Part, work: BuildContext) -> int:
+    """Of the whole file."""
     part.fetch(work)
     count = 0
-    for document in part.documents(work.inputs["corpus"]):
-        for chunk in document:
-            count += len(chunk)
-            work.report.advance()
+    local = work.inputs["corpus"].fetch(part.file.path)
+    for length in chunk_lengths(local, part.file, part.reading.encoding):
+        count += length
+        work.report.advance()
     return count
 
 

@@ -1,17 +1,21 @@
 """Assembles a pretraining `dataset` from shards, without copies of its held-out text."""
 
+import itertools
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from weightline.base.errors import InputError
+from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.chat.files import SOURCE_STARTS, STARTS_KEPT
 from weightline.ml.data.indexed import encode_index, read_index
 from weightline.ml.data.node_group import NodeGroup, balanced_shares
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout, Stream
 from weightline.ml.data.pretraining.shards import ShardMaker
+from weightline.ml.data.pretraining.token_batches import CORES
 from weightline.ml.data.repeats import Passages, Speller, mask_of, spans_of
 from weightline.ml.data.split import Part, Selection, name_files, split_corpus
 from weightline.store import packs
@@ -19,6 +23,7 @@ from weightline.store.manifest import Metrics
 from weightline.store.shared import Memo
 
 _NEARLY_ALL = 0.9
+_SHARDS_AT_ONCE = min(CORES, 4)  # Each is held as text, several times over.
 
 
 def build_token_dataset(
@@ -191,7 +196,15 @@ class _Shards:
         names, passages = list(self.sizes), Passages(self._held_out_text)
         own_share = balanced_shares(list(self.sizes.values()), nodes.size)[nodes.rank]
         mine = [names[number] for number in own_share]
-        holders = [name for name in mine if passages.read(self._speller.text(self._ids(name)))]
+
+        def has_some(name: str) -> bool:
+            return passages.read(self._speller.text(self._ids(name)))
+
+        with (
+            working("looking for copies of the held-out text", len(mine), "shards") as search,
+            ThreadPoolExecutor(_SHARDS_AT_ONCE) as pool,
+        ):
+            holders = list(itertools.compress(mine, pool.map(search.counting(has_some), mine)))
         spans = spans_of(self._speller.tokens_in(passages.spans(), self._held_out))
         own = Memo(files=[], details={"holders": holders, "spans": spans})
         found = [memo.details for (memo,) in nodes.gather([own])]

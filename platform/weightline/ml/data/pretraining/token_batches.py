@@ -4,7 +4,6 @@ A batch's number and content depend only on the part and the tokenizer. So encod
 any batch, and other nodes can encode slices of a large file before one node writes its shards.
 """
 
-import functools
 import itertools
 import os
 import tempfile
@@ -25,7 +24,6 @@ from weightline.ml.data.sources.pairs import Pair
 from weightline.ml.data.split import Part
 from weightline.ml.data.tokenizer import encoder
 from weightline.ml.data.tokenizer.encoder import Encoder, Piece
-from weightline.ml.data.tokenizer.fast_bpe import FastBpe
 from weightline.store.manifest import StoredFile
 from weightline.store.shared import Memo
 
@@ -34,7 +32,7 @@ _NUMBERING_VERSION = 2
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_PIECES = 4096
 _BATCHES_IN_A_SLICE = 64
-_FAST_FROM_TOKENS, _FAST_FROM_CHARACTERS = 1 << 18, 1 << 11
+_FAST_FROM_CHARACTERS = 1 << 20
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -69,7 +67,7 @@ class BatchEncoder:
         self._tokenizer_digest = tokenizer.manifest.digest
         self.encoder = Encoder(tokenizer.folder())
         self.dtype = token_dtype(self.encoder.vocab_size)
-        self.tokens_encoded = 0
+        self.tokens_encoded = self._characters = 0
         self.abandoned = threading.Event()
         self._counting, self._loading = threading.Lock(), threading.Lock()
         nodes = work.rank_info.world_size
@@ -176,22 +174,20 @@ class BatchEncoder:
         if isinstance(item, TokenBatch):
             return item
         self._advance()
-        ids, ends = self.encoder.encode_joined(item.pieces, self.dtype, self._fast_for(item))
+        self._speed_up_after(item)
+        ids, ends = self.encoder.encode_joined(item.pieces, self.dtype)
         with self._counting:
             self.tokens_encoded += len(ids)
             self._work.report.progress(self.tokens_encoded, None, self._unit)
         return TokenBatch(item.number, ids, ends[[piece.closes for piece in item.pieces]])
 
-    def _fast_for(self, batch: _TextBatch) -> FastBpe | None:
-        """A small corpus is done before it would be loaded, and a small batch gains nothing."""
-        if sum(len(piece.text) for piece in batch.pieces) < _FAST_FROM_CHARACTERS:
-            return None
+    def _speed_up_after(self, batch: _TextBatch) -> None:
+        """A small corpus is done before the faster library would be loaded."""
         with self._loading:
-            return self._fast if self.tokens_encoded >= _FAST_FROM_TOKENS else None
-
-    @functools.cached_property
-    def _fast(self) -> FastBpe | None:
-        return self.encoder.fast_bpe(self._work.report.warn)
+            before = self._characters
+            self._characters += sum(len(piece.text) for piece in batch.pieces)
+            if before <= _FAST_FROM_CHARACTERS < self._characters:
+                self.encoder.speed_up(self._work.report.warn)
 
     def _advance(self) -> None:
         """Report progress, unless another thread has failed."""

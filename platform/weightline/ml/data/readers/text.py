@@ -47,6 +47,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _LFS_POINTER = b"version https://git-lfs."
+_LAST_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]*\Z")  # It may go on in the next block.
 _SAMPLE_BYTES = 4096
 _ASCII = bytes(range(0x80))
 _CONTROL_BYTES = bytes([*range(9), *range(14, 27), *range(28, 32)])
@@ -125,6 +126,39 @@ def read_text(local: Path, file: StoredFile, encoding: str | None) -> Iterator[s
         yield from in_blocks([read_document(local, file, encoding)], CHUNK_BYTES)
     else:
         yield from _decoded(local, name_of(file), encoding)
+
+
+def chunk_lengths(local: Path, file: StoredFile, encoding: str | None) -> Iterator[int]:
+    """They add up to the characters of `read_text`. Plain UTF-8 is counted without decoding it."""
+    counted, name = 0, name_of(file)
+    if file.size > CHUNK_BYTES and not encoding and format_of(file.path) not in DOCUMENTS:
+        for length in _plain_utf8_lengths(read_bytes(local, name, CHUNK_BYTES)):
+            if length is None:
+                break
+            counted += length
+            yield length
+        else:
+            return
+    yield from map(len, between(read_text(local, file, encoding), counted, None))
+
+
+def _plain_utf8_lengths(blocks: Iterator[bytes]) -> Iterator[int | None]:
+    """None where the bytes would be changed or refused."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    head, rest = _start_of(blocks), b""
+    if head.startswith((_LFS_POINTER, *_MARKS)) or _is_binary(head, None):
+        yield None
+    for block in itertools.chain([head], blocks, [b""]):
+        data = rest + block
+        last = _LAST_CHARACTER.search(data, max(len(data) - 4, 0)) if block else None
+        data, rest = (data[: last.start()], last[0]) if last else (data, b"")
+        try:
+            text = pa.array([data], pa.binary()).cast(pa.string())
+            yield None if b"\r" in data else pc.utf8_length(text)[0].as_py()
+        except pa.ArrowInvalid:
+            yield None
 
 
 def read_document(

@@ -59,6 +59,7 @@ class Encoder:
         self._special = {number for number, token in added.items() if token.special}
         self._tokenizer = tokenizer
         self._plain = _blind_to(self._special, tokenizer)
+        self._fast: FastBpe | None = None
 
     def encode_prompt(self, text: str) -> list[int]:
         """Begins as a training document does, and is never empty."""
@@ -70,10 +71,7 @@ class Encoder:
 
     def token_bytes(self) -> np.ndarray:
         """How many bytes of UTF-8 each id stands for; 0 for special tokens."""
-        description = json.loads(self._tokenizer.to_str())
-        byte_level = '"ByteLevel"' in json.dumps(
-            [description["pre_tokenizer"], description["decoder"]]
-        )
+        byte_level = is_byte_level(self._tokenizer)
         sizes = np.zeros(self.vocab_size, np.int64)
         for token, number in self._tokenizer.get_vocab(with_added_tokens=False).items():
             if byte_level:  # It spells each byte with one character.
@@ -117,15 +115,17 @@ class Encoder:
             encoded.append(ids)
         return encoded
 
-    def fast_bpe(self, warn: Callable[[str], None]) -> FastBpe | None:
-        """For `encode_joined`, if the tokenizer is of a kind that allows it. It is slow to load."""
-        return FastBpe.of(self._plain, warn)
+    def speed_up(self, warn: Callable[[str], None]) -> bool:
+        """Load a faster library for `pieces` and `encode_joined`, if it takes this tokenizer."""
+        self._fast = FastBpe.of(self._plain, warn)
+        return self._fast is not None
 
     def encode_joined(
-        self, pieces: Sequence[Piece], dtype: np.dtype[Any], fast: FastBpe | None
+        self, pieces: Sequence[Piece], dtype: np.dtype[Any]
     ) -> tuple[np.ndarray, np.ndarray]:
         """The ids of `encode_pieces` in one array, and the position after each piece."""
-        rows = fast.encode([piece.text for piece in pieces]) if fast else [None] * len(pieces)
+        texts = [piece.text for piece in pieces]
+        rows = self._fast.encode(texts) if self._fast else [None] * len(pieces)
         left = [piece for piece, row in zip(pieces, rows, strict=True) if row is None]
         others = iter(self.encode_pieces(left) if left else ())
         opening, closing = np.array(self._opening, dtype), np.array([self.eos_token_id], dtype)
@@ -169,7 +169,14 @@ class Encoder:
         return None
 
     def _ids(self, text: str) -> list[int]:
+        if self._fast and (ids := self._fast.encode_short(text)) is not None:
+            return ids
         return self._plain.encode(text, add_special_tokens=False).ids
+
+
+def is_byte_level(tokenizer: Tokenizer) -> bool:
+    steps = (tokenizer.pre_tokenizer, tokenizer.decoder)
+    return any(b'"ByteLevel"' in step.__getstate__() for step in steps if step is not None)
 
 
 def cut_at_gaps(text: str, size: int) -> list[str]:

@@ -26,10 +26,10 @@ from tokenizers.pre_tokenizers import ByteLevel
 Description = dict[str, Any]
 """The content of a `tokenizer.json`."""
 
-# Its cache of words only grows, so each copy of the tokenizer is replaced after so many tokens.
-_TOKENS_PER_COPY = 1 << 23
 _COPIES = min(os.cpu_count() or 1, 4)
+_TOKENS_PER_COPY = (1 << 25) // max(_COPIES, 2)
 _EXCERPT_CHARACTERS = 256
+_FEWEST_CHARACTERS = 2048  # In a smaller batch, the call and its check cost more than they save.
 _CHARACTERS_TRIED_AT_ONCE = 4096
 _ALIKE, _UNLIKE, _UNTRIED = range(3)
 # The cuts around a character here tell a letter of each case, a mark, a digit and a space apart.
@@ -38,12 +38,6 @@ _NEIGHBOURS = "aA1!'ĠĉĊ"  # The last three are its spellings of a space, a ta
 _BYTES = sorted(ByteLevel.alphabet())
 _SPELLING = re.compile(f"[{re.escape(''.join(_BYTES))}]*")
 _SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
-
-
-@dataclass
-class _Copy:
-    tokenizer: Any = None
-    tokens: int = 0
 
 
 class FastBpe:
@@ -58,14 +52,12 @@ class FastBpe:
     ) -> None:
         self._reference, self._cuts, self._warn = reference, cuts, warn
         self._vocab_size = 1 + max(description["model"]["vocab"].values())
-        self._json = _for_gigatoken(description)
+        simplified = _for_gigatoken(description)
+        self._for_batches, self._for_short = _Copies(simplified, _COPIES), _Copies(simplified, 1)
         self._composes = description["normalizer"] is not None
         added = [each["content"] for each in description["added_tokens"] if not each["special"]]
         added += [unicodedata.normalize("NFC", each) for each in added]
         self._added = re.compile("|".join(map(re.escape, sorted(set(added))))) if added else None
-        self._copies: queue.LifoQueue[_Copy] = queue.LifoQueue()
-        for _ in range(_COPIES):
-            self._copies.put(_Copy())
         self._has_differed = False
 
     @classmethod
@@ -83,12 +75,12 @@ class FastBpe:
     def encode(self, texts: Sequence[str]) -> list[np.ndarray | None]:
         """None for each text that is left to `tokenizers`."""
         encoded: list[np.ndarray | None] = [None] * len(texts)
-        taken = [] if self._has_differed else self._places_of_plain(texts)
-        if not taken:
+        is_worth_it = sum(map(len, texts)) >= _FEWEST_CHARACTERS and not self._has_differed
+        if not (taken := self._places_of_plain(texts) if is_worth_it else []):
             return encoded
         longest = max((texts[place] for place in taken), key=len)
         excerpt = longest[max(len(longest) - _EXCERPT_CHARACTERS, 0) // 2 :][:_EXCERPT_CHARACTERS]
-        with self._copy() as copy:
+        with self._for_batches.borrow() as copy:
             ids, edges = _encode(copy.tokenizer, [*(texts[place] for place in taken), excerpt])
             copy.tokens += len(ids)
         lacks_bytes = ids.max(initial=0) >= self._vocab_size
@@ -100,6 +92,15 @@ class FastBpe:
             for place, row in zip(taken, rows, strict=True):
                 encoded[place] = row
         return encoded
+
+    def encode_short(self, text: str) -> list[int] | None:
+        """For a few words. It waits for no batch, but other threads stand still meanwhile."""
+        if self._has_differed or not self._is_plain(text):
+            return None
+        with self._for_short.borrow() as copy:
+            ids: list[int] = copy.tokenizer.encode(text).tolist()
+            copy.tokens += len(ids)
+        return ids if max(ids, default=0) < self._vocab_size else None
 
     def _places_of_plain(self, texts: Sequence[str]) -> list[int]:
         """One look at them all is far quicker than one at each, and nearly always enough."""
@@ -124,15 +125,30 @@ class FastBpe:
         )
         return False
 
+
+@dataclass
+class _Copy:
+    tokenizer: Any = None
+    tokens: int = 0
+
+
+class _Copies:
+    """Each serves one thread at a time. Its cache of words only grows, so it is replaced."""
+
+    def __init__(self, description: str, count: int) -> None:
+        self._description = description
+        self._idle: queue.LifoQueue[_Copy] = queue.LifoQueue()
+        for _ in range(count):
+            self._idle.put(_Copy())
+
     @contextlib.contextmanager
-    def _copy(self) -> Iterator[_Copy]:
-        """Each has a cache of its own, and serves one thread at a time."""
-        copy = self._copies.get()
+    def borrow(self) -> Iterator[_Copy]:
+        copy = self._idle.get()
         try:
-            copy.tokenizer = copy.tokenizer or _load(self._json)
+            copy.tokenizer = copy.tokenizer or _load(self._description)
             yield copy
         finally:
-            self._copies.put(copy if copy.tokens < _TOKENS_PER_COPY else _Copy())
+            self._idle.put(copy if copy.tokens < _TOKENS_PER_COPY else _Copy())
 
 
 class _Cuts:

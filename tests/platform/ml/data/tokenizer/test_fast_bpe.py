@@ -82,12 +82,19 @@ def tokenizer_with(splitter, change=lambda model: None):
     return tokenizer
 
 
+@pytest.fixture(autouse=True)
+def batches_of_any_size(monkeypatch):
+    monkeypatch.setattr(fast_bpe, "_FEWEST_CHARACTERS", 0)
+
+
 def share_taken(tokenizer, texts):
     """Fails unless the ids of those that are taken are right."""
-    rows = FastBpe.of(tokenizer, pytest.fail).encode(texts)
+    fast = FastBpe.of(tokenizer, pytest.fail)
+    rows = fast.encode(texts)
     expected = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
     for text, row, encoding in zip(texts, rows, expected, strict=True):
         assert row is None or row.tolist() == encoding.ids, ascii(text)
+        assert fast.encode_short(text) == (None if row is None else encoding.ids)
     return np.mean([row is not None for row in rows])
 
 
@@ -212,11 +219,12 @@ def test_pieces_are_joined_with_the_ids_that_each_has(tmp_path, monkeypatch, sty
     encoder = Encoder(save_tokenizer(tmp_path, style, bos=True, extra_tokens=style == "byte_level"))
     documents = [prose(40), f"{prose(20)}<added></s>{prose(20)}", *hard_texts(30, 4)]
     pieces = [piece for document in documents for piece in encoder.pieces([document])]
-    fast = encoder.fast_bpe(pytest.fail)
+    fast = encoder.speed_up(pytest.fail)
 
-    ids, ends = encoder.encode_joined(pieces, np.dtype("<u2"), fast)
+    ids, ends = encoder.encode_joined(pieces, np.dtype("<u2"))
 
-    assert bool(fast) == (style in ("byte_level", "prefix_space"))
+    assert [piece for each in documents for piece in encoder.pieces([each])] == pieces
+    assert fast == (style in ("byte_level", "prefix_space"))
     assert [each.tolist() for each in np.split(ids, ends[:-1])] == encoder.encode_pieces(pieces)
 
 
@@ -229,10 +237,10 @@ def test_a_data_set_is_the_same_whichever_library_encodes_it(tmp_path, monkeypat
         return rows
 
     monkeypatch.setattr(FastBpe, "encode", counting)
-    for tokens in (10**9, 0):
+    for least in (10**9, 0):
         assert not taken
-        monkeypatch.setattr(token_batches, "_FAST_FROM_TOKENS", tokens)
-        shop = Workshop(tmp_path / str(tokens))
+        monkeypatch.setattr(token_batches, "_FAST_FROM_CHARACTERS", least)
+        shop = Workshop(tmp_path / str(least))
         shop.write("a.txt", prose(4000))
         shop.write("b.jsonl", "".join(json.dumps({"text": t}) + "\n" for t in hard_texts(500, 5)))
         data, tokenizer = {"files": ["a.txt", "b.jsonl"]}, {"vocab_size": 900}
