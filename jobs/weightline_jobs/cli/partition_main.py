@@ -41,6 +41,7 @@ def build(backfill: Backfill, partition: Partition, backfill_id: str) -> None:
     resolver = backfill.resolver(partition)
     materializer, order = Materializer(resolver), backfill.order(resolver, partition)
     materializer.watch_for_cancellation(order)
+    materializer.builds_after_check = True
     materializer.check(order)
 
     from weightline_assets.steps import Engine

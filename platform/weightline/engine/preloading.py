@@ -1,5 +1,6 @@
 """What a stage's job will import, so that its cluster can do that once, and ahead of time."""
 
+import importlib.util
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -28,6 +29,8 @@ def imports_of(decision: Decision) -> list[str]:
         modules += _FOR_MODELS
     if stage.trains:
         modules += [*_FOR_TRAINING, decision.recipe.objective.config_class.rpartition(".")[0]]
+        if decision.recipe.train.lora and importlib.util.find_spec("bitsandbytes"):
+            modules.append("peft.tuners.lora.bnb")  # PEFT imports it for any adapter.
     return modules
 
 

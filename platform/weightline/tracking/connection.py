@@ -144,5 +144,7 @@ def _create_database(database: Path, home: Path) -> None:
     with tempfile.TemporaryDirectory(dir=database.parent, prefix=".mlflow-") as folder:
         draft = Path(folder) / database.name
         create_tables(_sqlite_uri(draft), artifact_root(home))
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
         with suppress(FileExistsError):
             os.link(draft, database)

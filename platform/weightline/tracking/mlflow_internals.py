@@ -95,9 +95,19 @@ def server_app() -> Any:
 
 
 def create_tables(uri: str, artifact_root: str) -> None:
-    """The client would put the default experiment's files under the current folder."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    """The client would put the default experiment's files under the current folder.
 
+    It would also sync the SQLite file after every statement. Here the caller syncs it once.
+    """
+    from mlflow.store.db.utils import _initialize_tables
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from sqlalchemy import create_engine, event
+
+    unsynced = create_engine(uri)
+    pragmas = "PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY"
+    event.listen(unsynced, "connect", lambda connection, _: connection.executescript(pragmas))
+    _initialize_tables(unsynced)
+    unsynced.dispose()
     SqlAlchemyStore(uri, artifact_root).engine.dispose()
 
 
