@@ -37,7 +37,6 @@ from weightline.ml.train.vllm_progress import awaiting_vllm
 _REWARDS_AVERAGED = 10
 # TRL passes these itself, and a column of the same name would collide with them.
 _RESERVED = {"prompts", "completions", "completion_ids"}
-_SUMS_OVER_ROWS = {"cispo", "dapo", "dr_grpo", "grpo", "luspo", "sapo", "vespo"}
 
 
 def make_trainer(setup: Setup) -> Any:
@@ -123,11 +122,11 @@ class _Trainer(TakesTokenizedPrompts, GRPOTrainer):
         return (order // per_step * len(order) + prompts).argsort(stable=True)
 
     def _loss_is_a_sum_over_rows(self) -> bool:
-        """These others take a mean or a quantile over a micro-batch's tokens."""
+        """Not where it takes a mean or a quantile over a micro-batch's tokens."""
         given = self.args
         of_entropy = given.entropy_coef or given.use_adaptive_entropy
         is_mixed = of_entropy or given.top_entropy_quantile < 1 or self.aux_loss_enabled
-        return given.loss_type in _SUMS_OVER_ROWS and not is_mixed
+        return given.loss_type != "bnpo" and not is_mixed
 
     def described(self, batch: dict[str, Any]) -> dict[str, Any]:
         ids, mask = (
