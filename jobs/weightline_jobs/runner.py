@@ -15,6 +15,7 @@ from weightline.job.stage import StageRef
 from weightline.store.disk import disk_fault, require_writable, unwritable
 from weightline_assets.assets import AssetGraph
 from weightline_assets.steps import RESOURCE_KEY, Engine
+from weightline_jobs.dagster_syncs import syncing_rarely
 from weightline_jobs.instance import dagster_home, settings_in
 from weightline_jobs.trial import trial_job
 
@@ -39,7 +40,7 @@ def run_in_dagster(
     """
     resolver, last = engine.materializer.resolver, order[-1]
     project, partition = resolver.project, resolver.recipe(last.recipe).partition
-    with open_instance(project) as instance:
+    with syncing_rarely(dagster_home(project)), open_instance(project) as instance:
         common: dict[str, Any] = {
             "instance": instance,
             "resources": {RESOURCE_KEY: engine},
