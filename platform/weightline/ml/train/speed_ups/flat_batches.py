@@ -80,8 +80,9 @@ class FlatReader(TrainerCallback):
         scorer: Scorer | None = None,
         shares_noise: bool = False,
     ) -> None:
-        self._model, self._shares_noise = model, shares_noise
-        self._scorer = scorer or self._last_states
+        # DeepSpeed's engine, which holds a teacher, has a `config` and a `training` of its own.
+        self._model, self._shares_noise = getattr(model, "module", model), shares_noise
+        self._scorer = scorer or functools.partial(self._last_states, model)
         self._work, self._is_compiled = setup.work, asks_for_compiling(setup.params.arguments)
         self.is_flat = can_flatten(_inner(model), arguments)
         # FlashAttention takes each example as one stretch of the row.
@@ -117,13 +118,13 @@ class FlatReader(TrainerCallback):
     def _flat(self, ids: Any, mask: Any, prompt_lengths: Any) -> FlatBatch:
         return FlatBatch(ids, mask, prompt_lengths if self.shares_prompts else None)
 
-    def _last_states(self, ids: Any, mask: Any, prompt_lengths: Any) -> torch.Tensor:
-        found, backbone = [], _inner(self._model).base_model
+    def _last_states(self, model: Any, ids: Any, mask: Any, prompt_lengths: Any) -> torch.Tensor:
+        found, backbone = [], _inner(model).base_model
         with (
-            self.reading(self._model, ids, mask, prompt_lengths),
+            self.reading(model, ids, mask, prompt_lengths),
             backbone.register_forward_hook(lambda *call: found.append(call[-1].last_hidden_state)),
         ):
-            self._model(input_ids=ids, attention_mask=mask, use_cache=False)
+            model(input_ids=ids, attention_mask=mask, use_cache=False)
         return found[0][:, :-1, 0]
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
