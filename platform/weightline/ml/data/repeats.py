@@ -82,6 +82,8 @@ class Speller:
 
     def tokens_in(self, spans: Sequence[Span], ids: np.ndarray) -> np.ndarray:
         """Which tokens reach into these spans of their text. Blank ones go with the one before."""
+        if not spans:
+            return np.zeros(len(ids), bool)
         ends = np.cumsum(self._sizes[ids])
         starts, stops = np.array(spans, np.int64).reshape(-1, 2).T
         firsts = np.where(starts > 0, np.searchsorted(ends, starts, "right"), 0)
@@ -94,11 +96,16 @@ class Hashes:
 
     def __init__(self, wanted: np.ndarray) -> None:
         ordered = np.sort(wanted, axis=None)
-        self._wanted = np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+        is_new = np.ones(len(ordered), bool)
+        is_new[1:] = ordered[1:] != ordered[:-1]
+        self._wanted = ordered[is_new]
+        del ordered
         # A Bloom filter, in which a hash has two bits of one byte. A search is far slower.
         bits = min(len(self._wanted).bit_length() + 2, 26)
         self._shift, self._sieve = np.uint64(64 - bits), np.zeros(1 << bits, np.uint8)
-        np.bitwise_or.at(self._sieve, self._bytes_of(self._wanted), _bits_of(self._wanted))
+        for start in range(0, len(self._wanted), _BLOCK_WORDS):
+            some = self._wanted[start : start + _BLOCK_WORDS]
+            np.bitwise_or.at(self._sieve, self._bytes_of(some), _bits_of(some))
         self.found = np.zeros(len(self._wanted), bool)
 
     def read(self, hashes: np.ndarray) -> bool:

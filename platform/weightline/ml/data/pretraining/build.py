@@ -44,6 +44,7 @@ def build_token_dataset(
             train=assembly.training_streams(split.train, max_tokens),
             validation=assembly.validation_stream(split.validation, validation_max_tokens),
         )
+        batches.encoder.free_caches()  # The search for copies needs the memory.
         encoded = [count for (count,) in nodes.gather([batches.tokens_encoded])]
         if nodes.size > 1:
             work.out.details["tokens_encoded_by_node"] = encoded

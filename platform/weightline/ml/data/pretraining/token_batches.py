@@ -18,6 +18,7 @@ import numpy as np
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
+from weightline.base.heap import return_freed_memory
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.indexed import token_dtype
 from weightline.ml.data.sources.pairs import Pair
@@ -187,6 +188,7 @@ class BatchEncoder:
             before = self._characters
             self._characters += sum(len(piece.text) for piece in batch.pieces)
             if before <= _FAST_FROM_CHARACTERS < self._characters:
+                return_freed_memory()  # Or each thread's heap keeps the caches that are dropped.
                 self.encoder.speed_up(self._work.report.warn)
 
     def _advance(self) -> None:

@@ -120,6 +120,10 @@ class Encoder:
         self._fast = FastBpe.of(self._plain, warn)
         return self._fast is not None
 
+    def free_caches(self) -> None:
+        """Undo `speed_up`."""
+        self._fast = None
+
     def encode_joined(
         self, pieces: Sequence[Piece], dtype: np.dtype[Any]
     ) -> tuple[np.ndarray, np.ndarray]:
