@@ -19,6 +19,7 @@ from weightline.job.stage import (
     Wanted,
     roles,
 )
+from weightline.job.task import attempts
 from weightline.ml.data.chat.settings import Purpose
 from weightline.ml.data.readers.formats import corpus_reader_version
 from weightline.ml.data.split import Selection
@@ -161,13 +162,15 @@ class TokenizerStage(Stage[TokenizerParams]):
     ) -> Request[TokenizerParams]:
         """Today's pattern, unless the store has trained on this text with the first one alone."""
 
-        def is_stored(**changes: Any) -> bool:
-            request = Request(params.model_copy(update=changes))
-            return store.manifest(self.name, key_of(self, request, inputs)) is not None
+        def is_known(**changes: Any) -> bool:
+            """Its attempts outlast a repair, after which it must come out as its models had it."""
+            key = key_of(self, Request(params.model_copy(update=changes)), inputs)
+            return bool(store.manifest(self.name, key) or attempts(store, key))
 
         # One that may have misread its files keeps its pattern too, so it can come out the same.
-        was_trained = is_stored() or (params.reader_version and is_stored(reader_version=None))
-        if was_trained and not is_stored(pattern="o200k"):
+        if not is_known(pattern="o200k") and (
+            is_known() or (params.reader_version and is_known(reader_version=None))
+        ):
             return earlier
         return Request(params.model_copy(update={"pattern": "o200k"}))
 

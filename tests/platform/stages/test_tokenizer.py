@@ -6,6 +6,8 @@ import pytest
 from support.stages import TINY_LLAMA, Workshop, prose
 from support.tokenizers import save_tokenizer
 from weightline.base.errors import InputError
+from weightline.engine.retention.verify import Verifier, repair
+from weightline.job.task import Attempt, Task
 from weightline.ml.data.tokenizer import bpe
 from weightline.ml.data.tokenizer.encoder import Encoder
 from weightline.stages.tokenizer import TokenizerStage
@@ -94,6 +96,20 @@ def test_a_tokenizer_with_the_first_pattern_stays_until_its_text_changes(shop, m
     assert build(shop).manifest == before
     shop.write("a.txt", prose(seed=1))
     assert Encoder(build(shop).folder()).speed_up(pytest.fail)
+
+
+def test_one_with_the_first_pattern_comes_back_the_same_after_a_repair(shop, monkeypatch):
+    before = build_as_before(shop, monkeypatch)
+    task = Task(**before.model_dump(include={"stage", "version", "key", "params", "made"}))
+    Attempt(shop.store, before.key, 1).record(task)
+    shop.store.storage.write(f"{before.folder}/tokenizer.json", b"damaged")
+    (verifier := Verifier(shop.store)).damage()
+    repair(shop.store, verifier)
+    assert shop.store.manifest("tokenizer", before.key) is None
+
+    again = build(shop).manifest
+
+    assert (again.key, again.digest) == (before.key, before.digest)
 
 
 def test_each_pattern_has_its_own_key_and_an_older_release_displaces_nothing(shop, monkeypatch):
