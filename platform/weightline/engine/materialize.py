@@ -218,9 +218,8 @@ class Materializer:
                 publish_saved_weights(resolver.store, given)
         shared = SharedFiles(resolver.store)
         with working("storing its files"):
-            if (
-                decision.stage.pins_sources
-            ):  # Other attachments may be read straight from the store.
+            # Other attachments may be read straight from the store.
+            if decision.stage.pins_sources:
                 copy = resolver.local_files.copy_packed
                 packed = {role: copy(files, shared) for role, files in task.attachments.items()}
                 task = task.model_copy(update={"attachments": packed})

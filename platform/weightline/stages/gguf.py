@@ -24,6 +24,7 @@ class Gguf(Stage[GgufParams]):
     name = "gguf"
     version = 1
     runs_on = "cpu"
+    loads_models = True
     description = "GGUF files of the export, each checked against it in llama.cpp."
     params_type = GgufParams
 

@@ -43,6 +43,7 @@ class HfExport(Stage[ExportParams]):
     name = "hf_export"
     version = 1
     runs_on = "cpu"
+    loads_models = True
     description = "A Hugging Face model with its tokenizer and card, checked against the weights."
     kinds = frozenset({"huggingface"})
     params_type = ExportParams

@@ -66,6 +66,7 @@ class InitCheckpoint(Stage[InitParams]):
     name = "init_checkpoint"
     version = 1
     runs_on = "cpu"
+    loads_models = True
     description = "Seeded random weights, or a pinned copy of a pretrained model."
     kinds = frozenset({"pytorch", "huggingface"})
     params_type = InitParams

@@ -42,6 +42,7 @@ class Teacher(Stage[TeacherParams]):
     name = TEACHER
     version = 1
     runs_on = "cpu"
+    loads_models = True
     description = "A pinned copy of the model that the training learns from, with its vocabulary."
     kinds = frozenset({"pytorch", "huggingface"})
     params_type = TeacherParams

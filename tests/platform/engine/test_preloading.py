@@ -15,5 +15,6 @@ def test_every_module_exists_and_only_stages_with_models_wait_for_torch(empty_la
     imports = {each.ref.stage: imports_of(each) for each in plan}
 
     assert all(importlib.util.find_spec(name) for names in imports.values() for name in names)
-    assert "torch" in imports["evaluation"] and "transformers.trainer" in imports["weights"]
+    assert all("torch" in imports[name] for name in ("init_checkpoint", "hf_export", "evaluation"))
+    assert "transformers.trainer" in imports["weights"]
     assert "torch" not in imports["tokenizer"] + imports["dataset"]
