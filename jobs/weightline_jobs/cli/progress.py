@@ -23,7 +23,9 @@ class Display(Observer):
         self._name = ""
         self._began = 0.0
         self._stack = contextlib.ExitStack()
-        self._forget_the_job()
+        self._progress: Progress | None = None
+        self._measured: list[str] = []
+        self._has_job = self._names_its_work = False
 
     def __enter__(self) -> Self:
         self._stack.enter_context(status_line.running())
@@ -82,6 +84,5 @@ class Display(Observer):
         return progress, self._measured if progress and progress.unit == "steps" else []
 
     def _forget_the_job(self) -> None:
-        self._progress: Progress | None = None
-        self._measured: list[str] = []
+        self._progress, self._measured = None, []
         self._has_job = self._names_its_work = False

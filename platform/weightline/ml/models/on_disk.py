@@ -46,7 +46,7 @@ class ProductsInFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not linear or kwargs or args[1].ndim != 2 or args[1].dtype not in _16_BITS:
             return func(*args, **kwargs or {})
-        inputs, weight, bias = (*args, None)[:3]
+        inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         if inputs.dtype != weight.dtype:
             return func(*args)
         exact, rows = inputs.float(), max(1, _NUMBERS_IN_CACHE // max(1, weight.shape[1]))

@@ -128,7 +128,7 @@ def _warm_process(env: Mapping[str, str]) -> _WarmProcess:
     with _choosing:
         if key in _warm and _warm[key].should_be_replaced:
             _warm.pop(key).end()
-        _warm[key] = _warm.pop(key, None) or _WarmProcess(shared)
+        _warm[key] = _warm.pop(key) if key in _warm else _WarmProcess(shared)
         if len(_warm) > _MOST_KEPT:
             _warm.pop(next(iter(_warm))).end()
         return _warm[key]

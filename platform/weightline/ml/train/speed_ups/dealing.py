@@ -7,6 +7,7 @@ import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
 Deal = Callable[[Sequence[int], int, int], list[int]]
@@ -68,6 +69,6 @@ class DealtRows:
         first = index - index % self._per_step
         if first not in self._orders:
             columns = self._tokens[first : first + self._per_step].columns
-            lengths = sum(pc.list_value_length(each).to_numpy() for each in columns).tolist()
+            lengths = np.sum([pc.list_value_length(each) for each in columns], 0).tolist()
             self._orders = {first: self.deal(lengths, self._size, self._processes)}
         return self._rows[first + self._orders[first][index - first]]

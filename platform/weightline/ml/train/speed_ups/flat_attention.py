@@ -73,15 +73,21 @@ class _OneByOne:
             if (prompt := self._prompts.get(number)) is None:
                 outputs.append(plain(*own, mask))
                 continue
-            seen = (torch.cat([e[prompt], e[number]], 1).transpose(1, 2) for e in (keys, values))
+            seen_keys, seen_values = (
+                torch.cat([each[prompt], each[number]], 1).transpose(1, 2)
+                for each in (keys, values)
+            )
             if number in self._whole:
                 asking = torch.cat([queries[prompt], queries[number]], 1).transpose(1, 2)
-                outputs.append(plain(asking, *seen, mask)[:, self._lengths[prompt] :])
+                outputs.append(
+                    plain(asking, seen_keys, seen_values, mask)[:, self._lengths[prompt] :]
+                )
                 continue
             # Given a mask, transformers would copy the keys for each head that shares them.
             output = functional.scaled_dot_product_attention(
                 next(own),
-                *seen,
+                seen_keys,
+                seen_values,
                 attn_mask=mask,
                 dropout_p=options.get("dropout", 0.0),
                 scale=options.get("scaling"),

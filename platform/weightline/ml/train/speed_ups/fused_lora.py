@@ -18,7 +18,7 @@ def fuse_adapters(model: Any) -> None:
     for layer in model.modules():
         if type(layer) is Linear and _is_plain(layer):
             # A subclass, unlike a function set on the layer, serves a copy of the model too.
-            layer.__class__ = _fused_kind(Linear)
+            layer.__class__ = _fused_kind()
 
 
 def _is_plain(layer: Any) -> bool:
@@ -30,7 +30,9 @@ def _is_plain(layer: Any) -> bool:
 
 
 @functools.cache
-def _fused_kind(kind: Any) -> type:
+def _fused_kind() -> type:
+    from peft.tuners.lora import Linear
+
     def forward(layer: Any, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         names = layer.active_adapters
         is_one = len(names) == 1 and names[0] in layer.lora_A
@@ -43,9 +45,9 @@ def _fused_kind(kind: Any) -> type:
                 own_inputs = None if dropped is inputs else dropped
                 weights = base.weight, base.bias, down, up
                 return _AdaptedLinear.apply(inputs, own_inputs, *weights, layer.scaling[name])
-        return kind.forward(layer, inputs, *args, **kwargs)
+        return Linear.forward(layer, inputs, *args, **kwargs)
 
-    return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
+    return type("Linear", (Linear,), {"forward": forward, "__module__": Linear.__module__})
 
 
 class _AdaptedLinear(torch.autograd.Function):
