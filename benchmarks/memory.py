@@ -111,7 +111,9 @@ def write_data(root):
 
 def measure(root, what, model_keys, train, compute):
     path = os.pathsep.join([str(root / "hook"), str(TESTS)])
-    hooked = {"weights": {"env": {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}}}
+    # The hook runs when Python starts, which a forked job does not.
+    env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "WEIGHTLINE_WARM": "0"}
+    hooked = {"weights": {"env": env}}
     recipe = {
         "data": {"files": f"{train.get('objective', 'pretrain')}.jsonl", "validation": 0},
         "tokenizer": {"vocab_size": 260},
