@@ -178,8 +178,10 @@ def test_the_stage_scores_held_out_text_and_samples_greedily(workshop):
     guessing = math.log(encoder.vocab_size)
     assert built.manifest.metrics["validation_loss"] == pytest.approx(guessing, rel=0.02)
     assert 0 < built.manifest.metrics["bits_per_byte"] < guessing / math.log(2)
+    text = (workshop.root / "text.txt").read_text()
+    bits = guessing / math.log(2) * len(encoder.encode_prompt(text))
     assert built.manifest.metrics["train_bits_per_byte"] == pytest.approx(
-        built.manifest.metrics["bits_per_byte"], rel=0.1
+        bits / len(text.encode()), rel=0.05
     )
 
 
