@@ -1,5 +1,6 @@
 """How many tokens a model takes at once."""
 
+import math
 from typing import Any
 
 from weightline.recipe.recipe import Recipe
@@ -26,10 +27,17 @@ def context_of(config: Any) -> dict[str, Any]:
     return {"max_length": None, "max_length_key": None}
 
 
-def rotates_by_length(config: Any) -> bool:
-    """Whether it rotates every position by the length of the longest row that it is given."""
-    rotation = str(getattr(config.get_text_config(), "rope_parameters", ""))
-    return "dynamic" in rotation or "longrope" in rotation
+def rotates_by_length(config: Any, longest: float = math.inf) -> bool:
+    """Whether its longest row, of up to so many tokens, changes how it rotates every position."""
+    config = config.get_text_config()
+    given = getattr(config, "rope_parameters", None) or {}
+    for rotation in (given, *given.values()):  # Each kind of layer may have its own.
+        kind = rotation.get("rope_type", "") if isinstance(rotation, dict) else ""
+        if "dynamic" in kind and longest > config.max_position_embeddings:
+            return True
+        if kind == "longrope" and longest > rotation.get("original_max_position_embeddings", 0):
+            return True
+    return False
 
 
 def training_length(recipe: Recipe, model: Manifest) -> int:

@@ -211,6 +211,13 @@ def is_stock(model: Any) -> bool:
     return type(model).__module__.startswith("transformers.")
 
 
+def inner_model(model: Any) -> Any:
+    """transformers' own, within PEFT's and the strategy's."""
+    from transformers import PreTrainedModel
+
+    return next(each for each in model.modules() if isinstance(each, PreTrainedModel))
+
+
 def stop_ids_of(model: Any) -> list[int]:
     stop = model.generation_config.eos_token_id
     return stop if isinstance(stop, list) else [] if stop is None else [stop]

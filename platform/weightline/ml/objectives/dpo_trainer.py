@@ -11,6 +11,7 @@ from trl import DPOConfig, DPOTrainer
 
 from weightline.ml.data.chat.preferences import Pairs
 from weightline.ml.data.chat.row_format import StoredRow
+from weightline.ml.models.context_length import rotates_by_length
 from weightline.ml.train.rows import in_training_order, open_rows
 from weightline.ml.train.settings import largest_divisor
 from weightline.ml.train.setup import Setup, dimensions_of_start
@@ -50,6 +51,8 @@ def make_trainer(setup: Setup) -> Any:
     )
     trainer.data_collator = functools.partial(_collate, trainer.data_collator)
     trainer.reader = compute_no_padding(trainer, setup)
+    if rotates_by_length(trainer.model.config, params.max_length):
+        return trainer  # A row's scores, also the reference's, depend on the rows beside it.
     if not _depends_on_micro_batches(trainer):
         trainer.train_dataset = DealtRows(
             rows,

@@ -11,6 +11,7 @@ from trl import SFTConfig, SFTTrainer
 
 from weightline.base.errors import InputError
 from weightline.ml.data.chat.row_format import StoredRow
+from weightline.ml.models.context_length import rotates_by_length
 from weightline.ml.train.library_internals import attention_of
 from weightline.ml.train.setup import Setup, dimensions_of_start
 from weightline.ml.train.speed_ups.compiling import asks_for_compiling
@@ -23,10 +24,12 @@ from weightline.ml.train.speed_ups.isolation import (
     can_flatten,
     examples_see_each_other,
 )
+from weightline.ml.train.trl_internals import unlogged_training
 from weightline.ml.train.workload import tokens_per_pass
 
 _IGNORED = -100
 _NOT_FOR_THE_MODEL = ("token_count", "example_lengths", "shared_length")
+_MEANS_OVER_TOKENS = ("entropy", "mean_token_accuracy")
 
 
 def make_trainer(setup: Setup) -> Any:
@@ -46,7 +49,7 @@ def make_trainer(setup: Setup) -> Any:
     would_pad = packed and trainer.is_compiled and attention_of(parts["model"]) == "sdpa"
     flat = can_flatten(parts["model"], arguments) and not would_pad
     trainer.data_collator = _Collator(trainer.data_collator, packed, flat)
-    if not _depends_on_micro_batches(trainer):
+    if not _depends_on_micro_batches(trainer, setup):
         trainer.train_dataset = DealtRows(
             rows,
             evenly if flat else like_with_like,
@@ -66,8 +69,10 @@ def make_trainer(setup: Setup) -> Any:
     return trainer
 
 
-def _depends_on_micro_batches(trainer: Any) -> bool:
+def _depends_on_micro_batches(trainer: Any, setup: Setup) -> bool:
     """Whether a step would learn something else if its rows were dealt out by length."""
+    if rotates_by_length(trainer.model.config, setup.params.max_length):
+        return True
     counts_all_tokens = trainer.model_accepts_loss_kwargs
     return trainer.aux_loss_enabled or trainer.args.neftune_noise_alpha or not counts_all_tokens
 
@@ -82,8 +87,18 @@ class _Trainer(SFTTrainer):
         if not (self.tokens_per_pass and "example_lengths" in inputs):
             return step(model, inputs, *args, **kwargs)
         # Each loss is divided by the whole step's tokens, so they add up.
-        passes = in_passes(inputs, self.tokens_per_pass)
-        return torch.stack([step(model, each, *args, **kwargs) for each in passes]).sum()
+        passes = list(in_passes(inputs, self.tokens_per_pass))
+        loss = torch.stack([step(model, each, *args, **kwargs) for each in passes]).sum()
+        self._log_as_one([int((each["labels"] != _IGNORED).sum()) for each in passes])
+        return loss
+
+    def _log_as_one(self, trained_tokens: list[int]) -> None:
+        """Or a pass with few trained tokens, or none, would count as much as any other."""
+        last, total = slice(-len(trained_tokens), None), max(1, sum(trained_tokens))
+        for name in _MEANS_OVER_TOKENS:
+            means = unlogged_training(self)[name]
+            weighed = zip(means[last], trained_tokens, strict=True)
+            means[last] = [sum(mean * count for mean, count in weighed) / total]
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with self.unpacked(inputs) as for_the_model:

@@ -40,6 +40,11 @@ def score_labelled_tokens_with(model: Any, score: Callable[..., Any]) -> None:
     model.forward = forward
 
 
+def unlogged_training(trainer: Any) -> dict[str, list[float]]:
+    """The measures of each training pass since the last log, which shows their plain mean."""
+    return trainer._metrics["train"]
+
+
 class TakesTokenizedRows:
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset

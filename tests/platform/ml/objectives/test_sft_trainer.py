@@ -124,6 +124,18 @@ def test_several_passes_and_an_opening_read_once_learn_the_same(
     assert (max(tokens) <= 100, sum(given) < sum(tokens)) == (shares, shares)
 
 
+def test_passes_change_no_logged_measure(tmp_path, monkeypatch, trainers):
+    """Some have few trained tokens, and some only padding."""
+    changes = {"train": {"eval_steps": 2, "max_length": 128, "pad_to_multiple_of": 128}}
+    for most in (100, None):
+        monkeypatch.setattr(sft_trainer, "tokens_per_pass", lambda *_, most=most: most)
+        trained(tmp_path / str(most), trainers, changes, WITH_AN_OPENING)
+
+    for name in ("loss", "entropy", "mean_token_accuracy"):
+        ours, whole = ([e[name] for e in t.state.log_history if name in e] for t in trainers)
+        assert ours == pytest.approx(whole, abs=1e-4), name
+
+
 def test_no_opening_is_shared_under_dropout_or_where_it_is_not_seen(
     tmp_path, monkeypatch, trainers, read
 ):

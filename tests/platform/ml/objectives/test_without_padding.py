@@ -10,13 +10,13 @@ from trl import DPOTrainer
 
 from support.lab import merged
 from support.stages import TINY_LLAMA, Workshop
-from support.tuning import LABELLED, PAIRS, train_here
-from weightline.ml.objectives import dpo_trainer
+from support.tuning import ANSWERS, LABELLED, PAIRS, train_here
+from weightline.ml.objectives import dpo_trainer, sft_trainer
 from weightline.ml.train.callbacks.checkpoint import SaveSchedule
 from weightline.ml.train.speed_ups import flat_batches
 from weightline.store.store import Store
 
-ROWS = {"dpo": PAIRS, "reward": PAIRS, "kto": LABELLED}
+ROWS = {"dpo": PAIRS, "reward": PAIRS, "kto": LABELLED, "sft": ANSWERS}
 # Adam and clipping would hide a gradient of the wrong size.
 PLAIN = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.1, "warmup_steps": 0}
 # Twelve rows train, so that the first epoch ends within the second step.
@@ -84,6 +84,21 @@ def test_a_training_reads_one_row_and_learns_the_same(trained, monkeypatch, chan
 
     torch.testing.assert_close(ours, trained(changes), atol=2e-5, rtol=1e-4)
     assert any(prompts for _, _, prompts in read[4:])
+
+
+@pytest.mark.parametrize("objective", ["dpo", "sft"])
+def test_rows_keep_their_company_where_the_longest_sets_the_rotation(
+    trained, monkeypatch, objective
+):
+    rotation = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    config = {"max_position_embeddings": 8, "initializer_range": 0.3, "rope_parameters": rotation}
+    changes = {"model": {"config": config}, "train": {"objective": objective}}
+    monkeypatch.setattr(sft_trainer, "tokens_per_pass", lambda *_: 30)
+    ours = trained(changes)
+    as_trl_does(monkeypatch)
+    monkeypatch.setattr(sft_trainer, "_depends_on_micro_batches", lambda *_: True)
+
+    torch.testing.assert_close(ours, trained(changes), atol=2e-5, rtol=1e-4)
 
 
 def test_a_micro_batch_that_is_taken_in_passes_learns_and_logs_the_same(

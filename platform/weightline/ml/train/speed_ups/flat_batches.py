@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import TrainerCallback
 
+from weightline.ml.models.loading import inner_model
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.library_internals import attention_of
 from weightline.ml.train.setup import Setup
@@ -73,20 +74,15 @@ class FlatReader(TrainerCallback):
     """For a trainer's model and for copies of it. It tries the model before the first step."""
 
     def __init__(
-        self,
-        model: Any,
-        arguments: Any,
-        setup: Setup,
-        scorer: Scorer | None = None,
-        shares_noise: bool = False,
+        self, model: Any, arguments: Any, setup: Setup, scorer: Scorer | None = None
     ) -> None:
         # DeepSpeed's engine, which holds a teacher, has a `config` and a `training` of its own.
-        self._model, self._shares_noise = getattr(model, "module", model), shares_noise
+        self._model = getattr(model, "module", model)
         self._scorer = scorer or functools.partial(self._last_states, model)
         self._work, self._is_compiled = setup.work, asks_for_compiling(setup.params.arguments)
-        self.is_flat = can_flatten(_inner(model), arguments)
+        self.is_flat = can_flatten(inner_model(model), arguments)
         # FlashAttention takes each example as one stretch of the row.
-        self.shares_prompts = self.is_flat and attention_of(_inner(model)) == "sdpa"
+        self.shares_prompts = self.is_flat and attention_of(inner_model(model)) == "sdpa"
 
     @contextlib.contextmanager
     def reading(
@@ -98,7 +94,8 @@ class FlatReader(TrainerCallback):
         """
         with contextlib.ExitStack() as stack:
             if self.is_flat:
-                backbone, flat = _inner(model).base_model, self._flat(ids, mask, prompt_lengths)
+                backbone = inner_model(model).base_model
+                flat = self._flat(ids, mask, prompt_lengths)
                 flatten = functools.partial(_give_one_row, flat)
                 stack.enter_context(backbone.register_forward_pre_hook(flatten, with_kwargs=True))
                 restore = functools.partial(_restore, flat, wanted)
@@ -119,7 +116,7 @@ class FlatReader(TrainerCallback):
         return FlatBatch(ids, mask, prompt_lengths if self.shares_prompts else None)
 
     def _last_states(self, model: Any, ids: Any, mask: Any, prompt_lengths: Any) -> torch.Tensor:
-        found, backbone = [], _inner(model).base_model
+        found, backbone = [], inner_model(model).base_model
         with (
             self.reading(model, ids, mask, prompt_lengths),
             backbone.register_forward_hook(lambda *call: found.append(call[-1].last_hidden_state)),
@@ -129,7 +126,7 @@ class FlatReader(TrainerCallback):
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         # Answers that share a prompt would share its dropout.
-        self.shares_prompts &= self._shares_noise or not draws_noise(self._model)
+        self.shares_prompts &= not draws_noise(self._model)
         was_training = self._model.training
         if self.is_flat and not self._reads_right(args.device):
             self.is_flat = self.shares_prompts = False
@@ -158,7 +155,7 @@ class FlatReader(TrainerCallback):
         return True
 
 
-def compute_no_padding(trainer: Any, setup: Setup, shares_noise: bool = False) -> FlatReader:
+def compute_no_padding(trainer: Any, setup: Setup) -> FlatReader:
     """For a trainer that scores with TRL's fused head, which then sees only labelled tokens.
 
     A row's prompt is all before its first label.
@@ -170,10 +167,10 @@ def compute_no_padding(trainer: Any, setup: Setup, shares_noise: bool = False) -
         # By the same path as training, which ZeRO-3 expects to repeat.
         return trainer.model(**batch, fused_lm_head=True).log_probs
 
-    reader = FlatReader(trainer.model, trainer.args, setup, log_probs, shares_noise)
+    reader = FlatReader(trainer.model, trainer.args, setup, log_probs)
     if reader.is_flat:
         for model in filter(None, (trainer.model, trainer.ref_model)):
-            _score_through(reader, _inner(model))
+            _score_through(reader, inner_model(model))
         trainer.add_callback(reader)
     return reader
 
@@ -231,8 +228,3 @@ def _restore(flat: FlatBatch, wanted: Any, _backbone: Any, _ids: Any, outputs: A
     outputs.last_hidden_state = hidden[0].index_select(0, places.flatten()).view(*places.shape, -1)
     if routed := outputs.get("router_logits"):  # The balancing loss counts by the padded mask.
         outputs.router_logits = tuple(e.index_select(0, flat.places.flatten()) for e in routed)
-
-
-def _inner(model: Any) -> Any:
-    """transformers' own, within PEFT's and the strategy's."""
-    return next(each for each in model.modules() if isinstance(each, PreTrainedModel))

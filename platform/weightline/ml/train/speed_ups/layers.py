@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from transformers import PreTrainedModel
-
 from weightline.base import heap
+from weightline.ml.models.loading import inner_model
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.compiling import compile_if_wanted
 from weightline.ml.train.speed_ups.fused_lora import fuse_adapters
@@ -16,10 +15,7 @@ from weightline.recipe.compute import shards_weights
 def speed_up_layers(trainer: Any, setup: Setup) -> None:
     """The compiler fuses all that Liger does, so a compiled model does not get it by default."""
     wrapped = filter(None, (trainer.model, getattr(trainer, "ref_model", None)))
-    models = [
-        next(each for each in model.modules() if isinstance(each, PreTrainedModel))
-        for model in wrapped
-    ]
+    models = [inner_model(model) for model in wrapped]
     check_requested_liger(models[0], trainer.args)
     is_compiled = setup.work.out.details["compiled"] = compile_if_wanted(models[0], setup)
     if not is_compiled:

@@ -33,11 +33,11 @@ def with_head(model_type, **changes):
     return model
 
 
-def flatten(model, **options):
+def flatten(model):
     arguments = SimpleNamespace(neftune_noise_alpha=None, torch_compile=False, device="cpu")
     setup = mock.Mock(**{"params.arguments": {}, "work.rank_info.rank": 0})
     trainer = mock.Mock(model=model, ref_model=None, args=arguments)
-    reader = compute_no_padding(trainer, setup, **options)
+    reader = compute_no_padding(trainer, setup)
     reader.on_train_begin(arguments)
     return reader, setup.work.report.note
 
@@ -60,10 +60,11 @@ def test_every_listed_architecture_scores_and_learns_as_with_padding(
 ):
     monkeypatch.setattr(flat_attention, "_CHEAP_CALLS", cheap_calls)
     monkeypatch.setattr(flat_attention, "_BLOCK", 5)  # So that two answers are long.
+    monkeypatch.setattr(flat_batches, "draws_noise", lambda _: False)  # It is in eval mode.
     model = with_head(model_type)
     expected = outcome(model, batch_of())
 
-    reader, _ = flatten(model, shares_noise=True)
+    reader, _ = flatten(model)
 
     assert reader.shares_prompts == (attention_of(model) == "sdpa")
     assert_alike(outcome(model, batch_of()), expected)
