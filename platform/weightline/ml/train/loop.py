@@ -24,7 +24,7 @@ from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.callbacks.validation import Validation
 from weightline.ml.train.device import MasterWeights
 from weightline.ml.train.earlier_release import MASTER_WEIGHTS_MARK
-from weightline.ml.train.lora import add_dropout, train_only_token_rows
+from weightline.ml.train.lora import add_dropout, expose_head_bias, train_only_token_rows
 from weightline.ml.train.muon import make_muon
 from weightline.ml.train.random_state import NewRandomState
 from weightline.ml.train.rank_agreement import Peers, measure_all_reduce
@@ -157,6 +157,8 @@ def _prepared_trainer(setup: Setup) -> Any:
         raise InputError(
             f"{setup.options.place}: train is refused by the trainer: {error}"
         ) from error
+    if params.lora:
+        expose_head_bias(trainer.model)
     if params.lora and params.token_rows:
         train_only_token_rows(trainer, params.lora, params.token_rows)
     speed_up_layers(trainer, setup)

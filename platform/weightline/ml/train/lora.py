@@ -182,8 +182,13 @@ def train_only_token_rows(trainer: Any, lora: Mapping[str, Any], rows: Sequence[
     ]
     if copies := [each for each in tables.values() if isinstance(each, ModulesToSaveWrapper)]:
         trainer.add_callback(_OnlyTheseRows(copies, list(rows)))
-    head = trainer.model.get_output_embeddings()
-    if isinstance(head, TrainableTokensWrapper):  # TRL reads the bias, which PEFT hides.
+
+
+def expose_head_bias(model: Any) -> None:
+    """TRL reads it, and PEFT hides it in a head of which only some rows learn."""
+    from peft.utils.other import TrainableTokensWrapper
+
+    if isinstance(head := model.get_output_embeddings(), TrainableTokensWrapper):
         vars(head)["bias"] = head.original_module.bias
 
 

@@ -69,6 +69,17 @@ def test_a_training_pads_less_and_learns_the_same(
     assert (padding == 0) == is_flat
 
 
+def test_a_recipes_own_token_rows_learn_in_a_tied_head(tmp_path, trainers):
+    train = {"eval_steps": 2, "lora": {"r": 2, "trainable_token_indices": [40, 50]}}
+    changes = {"train": train, "model": {"config": {"tie_word_embeddings": True}}}
+
+    weights, _ = trained(tmp_path, trainers, changes)
+
+    [rows, *_] = (each for name, each in weights.items() if "trainable_tokens" in name)
+    table = trainers[-1].model.get_input_embeddings().original_module.weight
+    assert (rows != table[[40, 50]]).any(1).all()
+
+
 def test_rows_that_would_see_each_other_are_padded_instead(tmp_path, monkeypatch, trainers):
     changes = {"train": {"eval_steps": 2}}
     flat, _ = trained(tmp_path / "flat", trainers, changes)
