@@ -32,6 +32,7 @@ REASONS = {
     "scores_only_unseen_text": "an earlier weightline may have scored text that was trained on",
     "harness_chat_tasks": "the harness's tasks go through the chat template",
     "master_weights": "an earlier weightline lost updates by rounding them to bfloat16",
+    "resumes_every_weight": "an earlier weightline resumed only some of its weights",
     "token_rows": "it trains the rows of chat tokens that the model has not learnt",
     "special_tokens": "it gets the special tokens that the template or the end of a turn needs",
 }

@@ -8,7 +8,7 @@ from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.requirements import Requirement
 from weightline.job.stage import NamedFiles, PlanContext, Request, Stage, Wanted, roles
-from weightline.job.task import Layout, Outcome, Result, Server, Task, Timeline
+from weightline.job.task import Layout, Outcome, Result, Server, Task, Timeline, attempts
 from weightline.ml.data.pretraining.layout import require_one_sample
 from weightline.ml.models.context_length import length_of_examples, training_length
 from weightline.ml.models.heads import SCORE
@@ -20,6 +20,7 @@ from weightline.ml.train.earlier_release import (
     kept_its_updates,
     needs_master_weights,
     needs_other_targets,
+    was_resumed_in_part,
 )
 from weightline.ml.train.settings import (
     MUON_STRATEGIES,
@@ -187,7 +188,12 @@ class Weights(Stage[TrainingParams]):
             params, by_trl, key, store
         ):
             return request_for(params.model_copy(update={"master_weights": True}))
-        return request
+        if params.lora:
+            return request
+        whole = request_for(params.model_copy(update={"resumes_every_weight": True}))
+        whole_key = key_of(self, whole, inputs)  # It stays in use once `gc` has taken the other.
+        is_begun = store.manifest(self.name, whole_key) or attempts(store, whole_key)
+        return whole if is_begun or was_resumed_in_part(model, key, store) else request
 
     def fit(self, recipe: Recipe, task: Task) -> Task:
         batch, length = task.params["global_batch_size"], task.params["max_length"]
@@ -245,15 +251,15 @@ def _keyed(recipe: Recipe) -> tuple[Callable[[str], bool], dict[str, Any]]:
     return lambda key: key in options or not is_option(key), {"weights": reward_variables(recipe)}
 
 
-def goodput(kept_seconds: float, attempts: Sequence[Timeline]) -> Metrics:
+def goodput(kept_seconds: float, timelines: Sequence[Timeline]) -> Metrics:
     """The breakdown adds up to the time held."""
-    held = sum(attempt.held for attempt in attempts)
+    held = sum(attempt.held for attempt in timelines)
     seconds = {
         "steps": kept_seconds,
-        "startup": sum(attempt.startup for attempt in attempts[:1]),
-        "restarts": sum(attempt.startup for attempt in attempts[1:]),
-        "saves": sum(attempt.saves for attempt in attempts),
-        "lost_steps": max(0.0, sum(attempt.steps for attempt in attempts) - kept_seconds),
+        "startup": sum(attempt.startup for attempt in timelines[:1]),
+        "restarts": sum(attempt.startup for attempt in timelines[1:]),
+        "saves": sum(attempt.saves for attempt in timelines),
+        "lost_steps": max(0.0, sum(attempt.steps for attempt in timelines) - kept_seconds),
     }
     seconds["other"] = max(0.0, held - sum(seconds.values()))
     total = sum(seconds.values())

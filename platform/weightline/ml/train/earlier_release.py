@@ -1,14 +1,16 @@
 """Whether a training by release 0.1.0 can be reused, or needs a new key.
 
-That release rounded small updates away in bfloat16, and its adapters missed experts or reached
-routers and towers. `plan` imports this, so it stays light.
+That release rounded small updates away in bfloat16, its adapters missed experts or reached routers
+and towers, and it resumed only part of some models. `plan` imports this, so it stays light.
 """
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from weightline.job.task import last_attempt
+from weightline.job.curve_summary import Summarizer
+from weightline.job.task import attempts, last_attempt
 from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.models.files import ADAPTER_CONFIG
 from weightline.ml.models.parts import in_router
@@ -74,3 +76,26 @@ def _had_experts_and_no_router(weights: Manifest, dimensions: Dimensions, store:
     stacks = config.get("target_parameters") or []
     has_experts = any("proj" in name for name in stacks) or not dimensions.expert_parameters
     return has_experts and not any(map(in_router, [*stacks, *config.get("target_modules", [])]))
+
+
+def was_resumed_in_part(start: Manifest, key: str, store: Store) -> bool:
+    """Under ddp, a resume skipped each tensor that its file names otherwise than the model does."""
+    if "shape" not in start.details or not _was_resumed_under_ddp(key, store):
+        return False
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    dimensions = Dimensions(**start.details["shape"])
+    return dimensions.has_towers or bool(get_checkpoint_conversion_mapping(dimensions.model_type))
+
+
+def _was_resumed_under_ddp(key: str, store: Store) -> bool:
+    if manifest := store.manifest("weights", key):
+        strategy = (manifest.details.get("ran_as") or {}).get("strategy")
+        is_earlier = MASTER_WEIGHTS_MARK not in manifest.details
+        return is_earlier and strategy == "ddp" and bool(manifest.metrics.get("resumed_from_step"))
+    retries = attempts(store, key)[1:]
+    earlier = itertools.takewhile(lambda a: MASTER_WEIGHTS_MARK not in a.task.options, retries)
+    return any(
+        each.task.options.get("strategy") == "ddp" and Summarizer.stored(each, 0).start()
+        for each in earlier
+    )

@@ -250,6 +250,8 @@ class TrainingParams(Params):
     """Only for the key. The trainer gets them with the other options."""
     master_weights: bool | None = None
     """Only for the key. Set where an earlier release may have rounded updates away."""
+    resumes_every_weight: bool | None = None
+    """Only for the key. Set where an earlier release resumed only part of the model."""
 
 
 class AutoBounds(Record):
