@@ -87,6 +87,13 @@ class SharedFiles:
     def remember(self, key: str, memo: Memo) -> None:
         self._store.write(f"shared/memos/{key}.json", memo)
 
+    def mark(self, key: str) -> None:
+        """For good: a mark that says not to trust some memos must outlast them, even in `gc`."""
+        self._store.storage.write(f"shared/marks/{key}", b"")
+
+    def is_marked(self, key: str) -> bool:
+        return self._store.storage.size(f"shared/marks/{key}") is not None
+
 
 def shared_path(sha256: str) -> str:
     return f"shared/files/{sha256[:2]}/{sha256}"

@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -20,9 +22,10 @@ from weightline.job.node import Rendezvous
 from weightline.job.observer import Observer
 from weightline.job.task import attempts
 from weightline.ml.data.pretraining import shards, token_batches
-from weightline.ml.data.tokenizer import encoder
+from weightline.ml.data.tokenizer import encoder, fast_bpe
 from weightline.runtime.worker.faults import describe_fault
 from weightline.stages.dataset import STAGE
+from weightline.store import packs
 from weightline.store.shared import SharedFiles
 
 SHARD = 2500
@@ -129,6 +132,59 @@ def test_a_restart_keeps_what_was_finished_of_one_file(tmp_path, monkeypatch, be
     assert (resumed.digest, resumed.metrics) == (expected.digest, expected.metrics)
     redone = resumed.details["tokens_encoded"] + sum(finished) - resumed.metrics["tokens"]
     assert 0 <= redone < min(finished) / 2  # The batch in which the last shard ended.
+
+
+def break_gigatoken(monkeypatch, shows_from):
+    """All its batches are wrong, but their samples only from that batch on. Returns the batches."""
+    encode, batches, counting = fast_bpe._encode, [], threading.Lock()
+
+    def wrongly(tokenizer, texts):
+        ids, edges = encode(tokenizer, texts)
+        if not any("ailor" in text for text in texts):  # It is being tried on other text.
+            return ids, edges
+        with counting:
+            batches.append(texts)
+            stop = edges[-1 if len(batches) >= shows_from else -2]
+        ids = ids.copy()
+        ids[:stop] = 7
+        return ids, edges
+
+    monkeypatch.setattr(fast_bpe, "_encode", wrongly)
+    monkeypatch.setattr(fast_bpe, "_FEWEST_CHARACTERS", 0)
+    monkeypatch.setattr(token_batches, "_FAST_FROM_CHARACTERS", 0)
+    return batches
+
+
+@pytest.mark.parametrize(("nodes", "is_cut_off"), [(1, False), (3, False), (1, True)])
+def test_no_token_of_gigatoken_is_published_or_reused_once_a_sample_differs(
+    tmp_path, monkeypatch, nodes, is_cut_off
+):
+    monkeypatch.setattr(packs, "FEWEST_FILES", 4)
+    monkeypatch.setattr(packs, "SMALL_BYTES", 4000)
+    right, shop = Gangs(tmp_path / "right"), Gangs(tmp_path / "faulty")
+    data = {"files": ["small*", "packed*", "huge*"], "validation": 0}
+    expected = right.dataset(1, **data)
+    right.write("small9.txt", prose(200, 9))
+    expected_grown = right.dataset(1, **data)
+    with monkeypatch.context() as patch:
+        all_batches = break_gigatoken(patch, shows_from=10**9)
+        assert Gangs(tmp_path / "unnoticed").dataset(1, **data).digest != expected.digest
+    batches = break_gigatoken(monkeypatch, shows_from=len(all_batches) * 9 // 10)
+
+    if is_cut_off:
+        with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+            patch.setattr(Reporter, "warn", Mock(side_effect=ConnectionError))
+            shop.dataset(nodes, **data)
+    built = shop.dataset(nodes, **data)
+    batches.clear()  # The next build's samples would not show the fault.
+    shop.write("small9.txt", prose(200, 9))
+    grown = shop.dataset(nodes, **data)
+
+    assert (built.digest, built.metrics) == (expected.digest, expected.metrics)
+    assert (grown.digest, grown.metrics) == (expected_grown.digest, expected_grown.metrics)
+    assert grown.details["tokens_encoded"] == expected_grown.details["tokens_encoded"]
+    assert not batches
+    assert is_cut_off or "gigatoken and tokenizers gave different" in str(shop.events)
 
 
 def test_a_bad_row_beyond_the_cap_stops_no_node(tmp_path, monkeypatch):

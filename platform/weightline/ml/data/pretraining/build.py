@@ -36,15 +36,19 @@ def build_token_dataset(
     """Every node of the task runs this."""
     with NodeGroup(work) as nodes:
         split = split_corpus(selection, work, nodes)
-        assembly = _Assembly(selection, work, nodes)
-        batches = assembly.maker.batches
-        layout = Layout(
-            dtype=batches.dtype.name,
-            eos_token_id=batches.encoder.eos_token_id,
-            train=assembly.training_streams(split.train, max_tokens),
-            validation=assembly.validation_stream(split.validation, validation_max_tokens),
-        )
-        batches.encoder.free_caches()  # The search for copies needs the memory.
+        while True:  # At most twice: a second pass is without gigatoken and its shards.
+            assembly = _Assembly(selection, work, nodes)
+            batches = assembly.maker.batches
+            layout = Layout(
+                dtype=batches.dtype.name,
+                eos_token_id=batches.encoder.eos_token_id,
+                train=assembly.training_streams(split.train, max_tokens),
+                validation=assembly.validation_stream(split.validation, validation_max_tokens),
+            )
+            batches.encoder.free_caches()  # The search for copies needs the memory.
+            if not any(must for (must,) in nodes.gather([int(batches.must_start_over())])):
+                break
+            work.out.linked.clear()
         encoded = [count for (count,) in nodes.gather([batches.tokens_encoded])]
         if nodes.size > 1:
             work.out.details["tokens_encoded_by_node"] = encoded

@@ -41,7 +41,6 @@ class _SliceShare(NamedTuple):
 class ShardMaker:
     def __init__(self, work: BuildContext, nodes: NodeGroup) -> None:
         self._work, self._nodes = work, nodes
-        self._tokenizer_digest = work.inputs["tokenizer"].manifest.digest
         self.batches = BatchEncoder(work)
 
     def tokenize(self, parts: Sequence[Part], limit: int | None) -> list[tuple[Part, Memo]]:
@@ -106,7 +105,7 @@ class ShardMaker:
                 raise
 
     def _key(self, part: Part, *cut_at: int | None) -> str:
-        what = ["shards", _MEMO_VERSION, SHARD_TOKENS, self._tokenizer_digest, part.identity]
+        what = ["shards", _MEMO_VERSION, SHARD_TOKENS, self.batches.identity, part.identity]
         return fingerprint([*what, *cut_at])
 
     def _recall(self, part: Part, limit: int | None) -> Memo | None:

@@ -67,7 +67,7 @@ class SmallParts:
                 )
 
     def _key(self, group: Group) -> str:
-        tokenizer = self._work.inputs["tokenizer"].manifest.digest
+        tokenizer = self._batches.identity
         return fingerprint(["small shards", 1, self._shard_tokens, tokenizer, group.identity])
 
     def _recall(self, group: Group) -> Memo | None:

@@ -65,7 +65,11 @@ class BatchEncoder:
     def __init__(self, work: BuildContext) -> None:
         self._work, self._corpus = work, work.inputs["corpus"]
         tokenizer = work.inputs["tokenizer"]
-        self._tokenizer_digest = tokenizer.manifest.digest
+        digest = tokenizer.manifest.digest
+        self._mark = fingerprint(["gigatoken differed", digest])
+        self._trusts_fast, self._has_differed = not work.shared.is_marked(self._mark), False
+        self.identity = digest if self._trusts_fast else self._mark
+        """In the key of every memo with tokens, so that those from before a mark are not found."""
         self.encoder = Encoder(tokenizer.folder())
         self.dtype = token_dtype(self.encoder.vocab_size)
         self.tokens_encoded = self._characters = 0
@@ -78,8 +82,14 @@ class BatchEncoder:
         """For a memo that depends on how batches are numbered."""
         sizes = [encoder.PIECE_CHARACTERS, _BATCH_CHARACTERS, _BATCH_PIECES, _BATCHES_IN_A_SLICE]
         return fingerprint(
-            ["runs", _NUMBERING_VERSION, sizes, self._tokenizer_digest, part.identity, *detail]
+            ["runs", _NUMBERING_VERSION, sizes, self.identity, part.identity, *detail]
         )
+
+    def must_start_over(self) -> bool:
+        """Whether gigatoken was found wrong meanwhile, by any build with this tokenizer."""
+        if self._has_differed:  # A batch that was read ahead and dropped hides a failed write.
+            self._work.shared.mark(self._mark)
+        return self._trusts_fast and self._work.shared.is_marked(self._mark)
 
     def of_pair(self, part: Part, index: StoredFile) -> Iterator[TokenBatch]:
         pair = Pair(self._corpus, part.file, index)
@@ -187,9 +197,17 @@ class BatchEncoder:
         with self._loading:
             before = self._characters
             self._characters += sum(len(piece.text) for piece in batch.pieces)
-            if before <= _FAST_FROM_CHARACTERS < self._characters:
+            if self._trusts_fast and before <= _FAST_FROM_CHARACTERS < self._characters:
                 return_freed_memory()  # Or each thread's heap keeps the caches that are dropped.
-                self.encoder.speed_up(self._work.report.warn)
+                self.encoder.speed_up(self._distrust_fast)
+
+    def _distrust_fast(self) -> None:
+        self._has_differed = True
+        self._work.shared.mark(self._mark)  # At once, as this attempt may not reach its end.
+        self._work.report.warn(
+            "gigatoken and tokenizers gave different tokens for a sample of the text, so "
+            "tokenizers will encode all of it again. Please report this."
+        )
 
     def _advance(self) -> None:
         """Report progress, unless another thread has failed."""

@@ -115,9 +115,12 @@ class Encoder:
             encoded.append(ids)
         return encoded
 
-    def speed_up(self, warn: Callable[[str], None]) -> bool:
-        """Load a faster library for `pieces` and `encode_joined`, if it takes this tokenizer."""
-        self._fast = FastBpe.of(self._plain, warn)
+    def speed_up(self, on_difference: Callable[[], None]) -> bool:
+        """Load a faster library for `pieces` and `encode_joined`, if it takes this tokenizer.
+
+        If it calls `on_difference`, it was found wrong: discard what both have given since.
+        """
+        self._fast = FastBpe.of(self._plain, on_difference)
         return self._fast is not None
 
     def free_caches(self) -> None:

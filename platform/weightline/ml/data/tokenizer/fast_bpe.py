@@ -41,16 +41,16 @@ _SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
 
 
 class FastBpe:
-    """Safe among threads."""
+    """Safe among threads. Once it calls `on_difference`, all that it gave must be discarded."""
 
     def __init__(
         self,
         description: Description,
         reference: Tokenizer,
         cuts: "_Cuts",
-        warn: Callable[[str], None],
+        on_difference: Callable[[], None],
     ) -> None:
-        self._reference, self._cuts, self._warn = reference, cuts, warn
+        self._reference, self._cuts, self._on_difference = reference, cuts, on_difference
         self._vocab_size = 1 + max(description["model"]["vocab"].values())
         simplified = _for_gigatoken(description)
         self._for_batches, self._for_short = _Copies(simplified, _COPIES), _Copies(simplified, 1)
@@ -61,7 +61,7 @@ class FastBpe:
         self._has_differed = False
 
     @classmethod
-    def of(cls, reference: Tokenizer, warn: Callable[[str], None]) -> "FastBpe | None":
+    def of(cls, reference: Tokenizer, on_difference: Callable[[], None]) -> "FastBpe | None":
         """None for a tokenizer that it can't stand in for. `reference` finds no special tokens."""
         description = json.loads(reference.to_str())
         if not _is_plain_byte_level(description):
@@ -70,7 +70,7 @@ class FastBpe:
             cuts = _Cuts(description["pre_tokenizer"])
         except (ImportError, RuntimeError):  # It has no build for this machine, or no such pattern.
             return None
-        return cls(description, reference, cuts, warn) if cuts.agree_on_ascii() else None
+        return cls(description, reference, cuts, on_difference) if cuts.agree_on_ascii() else None
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray | None]:
         """None for each text that is left to `tokenizers`."""
@@ -119,10 +119,7 @@ class FastBpe:
         if ids.tolist() == self._reference.encode(text, add_special_tokens=False).ids:
             return True
         self._has_differed = True
-        self._warn(
-            "gigatoken and tokenizers gave different tokens for a sample of the text, so "
-            "tokenizers encodes the rest. Earlier text may have gigatoken's. Please report this."
-        )
+        self._on_difference()
         return False
 
 

@@ -189,14 +189,14 @@ def test_none_is_taken_without_gigatoken(monkeypatch):
     assert FastBpe.of(tokenizer_with(SPLITTERS["gpt2"]), pytest.fail) is None
 
 
-def test_a_sample_that_differs_ends_its_use_with_a_warning():
-    tokenizer, warnings = tokenizer_with(SPLITTERS["gpt2"]), []
-    fast = FastBpe.of(tokenizer, warnings.append)
+def test_a_sample_that_differs_ends_its_use_and_is_reported_once():
+    tokenizer, reports = tokenizer_with(SPLITTERS["gpt2"]), []
+    fast = FastBpe.of(tokenizer, lambda: reports.append(1))
     tokenizer.normalizer = normalizers.Lowercase()
 
     assert fast.encode(["alike"])[0] is not None
     assert fast.encode(["NOT ALIKE"]) == fast.encode(["alike"]) == [None]
-    assert len(warnings) == 1
+    assert len(reports) == 1
 
 
 def test_its_cache_is_dropped_after_so_many_tokens(monkeypatch):
