@@ -171,7 +171,7 @@ def test_run_refuses_what_this_machine_cannot_hold_but_not_a_written_figure(empt
 def test_a_warning_about_memory_says_that_it_takes_rows_to_be_full(
     empty_lab, monkeypatch, objective
 ):
-    room = Room("this machine", [NodeSize(memory_bytes=8 * GIB)], enforces=())
+    room = Room("this machine", [NodeSize(memory_bytes=4 * GIB)], enforces=())
     monkeypatch.setattr(LocalCluster, "room", lambda *_: room)
     empty_lab.write("rows.csv", "question,answer\nWhy?,Because.\n")
     train = {"objective": objective, "max_length": 2048, "global_batch_size": 8, "max_steps": 10}

@@ -8,6 +8,7 @@ from support.stages import TINY_LLAMA, Workshop, prose
 from weightline.ml.data import split
 from weightline.ml.data.readers import formats
 from weightline.ml.evaluate.tasks import tasks_of
+from weightline.stages.tokenizer import TokenizerStage
 
 ROWS = {"a.csv": "text\n" + prose(), "a.txt": prose()}
 LINES = prose().replace(",", "").splitlines()
@@ -44,6 +45,9 @@ def test_tokens_are_rebuilt_past_their_memos(tmp_path, monkeypatch, name, encodi
     with monkeypatch.context() as earlier:
         for module in (formats, split):
             earlier.setattr(module, "reader_version", lambda *_: None)
+        earlier.setattr(
+            TokenizerStage, "_with_pattern", lambda _, with_the_first, *__: with_the_first
+        )
         before = built()
 
     assert [old != new for old, new in zip(before, built(), strict=True)] == [is_rebuilt] * 3
