@@ -119,7 +119,10 @@ class Project:
             is_sweep = runs[0].name != recipe
             # Dagster can't tidy its own, unused event loop while a notebook's is running.
             warnings.filterwarnings("ignore", ".*shutdown_asyncgens", RuntimeWarning)
-            ending = run_sweep(recipe, runs, as_json=False) if is_sweep else runs[0].execute()
+            if is_sweep:
+                ending = run_sweep(recipe, runs, as_json=False)
+            else:
+                ending = runs[0].execute(just_checked=True)
         if ending.error:
             raise ending.error
         return [BuiltStage(**each) for each in ending.stages]

@@ -1,5 +1,7 @@
 """A run with nothing to build leaves Dagster out, but only if Dagster shows its results already."""
 
+from unittest.mock import Mock
+
 import dagster as dg
 import pytest
 
@@ -9,6 +11,8 @@ from weightline.engine.graph import build_order
 from weightline.engine.materialize import Materializer
 from weightline.engine.resolver import Resolver
 from weightline.job.observer import Observer
+from weightline.ml.data.sources import pinning
+from weightline_jobs.cli.running import Run
 from weightline_jobs.last_recorded import LastRecorded
 from weightline_jobs.runner import open_instance
 
@@ -37,6 +41,23 @@ def test_a_repeat_says_the_same_and_adds_no_dagster_run(member):
     assert run(member) == [first | {"status": "reused"}]
     with open_instance(member.project) as instance:
         assert instance.get_runs_count() == 1
+
+
+def test_a_repeat_pins_its_sources_once(member, monkeypatch):
+    run(member)
+    monkeypatch.setattr(pinning, "pin_corpus", pin := Mock(wraps=pinning.pin_corpus))
+
+    assert run(member)[0]["status"] == "reused"
+    assert pin.call_count == 1
+
+
+def test_a_run_that_waited_after_its_check_sees_a_new_file(member):
+    run(member)
+    waiting = Run(Resolver(member.project, "tiny"), "corpus")
+    waiting.check()
+    member.write("data/b.txt", prose()[::-1])
+
+    assert [each["status"] for each in waiting.execute().stages] == ["built"]
 
 
 def test_a_result_that_another_instance_built_is_recorded(member, monkeypatch, tmp_path):

@@ -14,7 +14,6 @@ from weightline.engine.continuation import continuation_of
 from weightline.engine.estimate.duration import Measurements
 from weightline.engine.estimate.needs import Estimate, format_gb
 from weightline.engine.graph import build_order
-from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import label
 from weightline.engine.placement import Clusters
 from weightline.engine.plan import Decision, make_plan
@@ -138,7 +137,7 @@ def _plan(resolver: Resolver, name: str, until: str | None) -> list[Decision]:
         if decision.status == "build":
             decision.preflight()
         if decision.kept != "frozen":
-            for note in left_out_notes(decision.recipe, decision.stage, resolver.store.storage):
+            for note in decision.left_out_notes():
                 say(f"warning: {note}")
     return list(map(_with_its_start, stages))
 

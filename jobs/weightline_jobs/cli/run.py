@@ -66,7 +66,7 @@ def run(
             written = Overrides(partition=runs[0].resolver.overrides.partition)
             _say_next([("compare", recipe), ("ui",)], written)
     else:
-        ending = runs[0].execute()
+        ending = runs[0].execute(just_checked=True)
         if not (inherited and runs[0].resolver.recipe(recipe).point_of):  # Or its sweep speaks.
             _say_how_it_went(runs[0], ending)
         ending.tell(as_json)

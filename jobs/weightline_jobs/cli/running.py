@@ -58,12 +58,15 @@ class Run:
         except EmptyPartition as empty:
             self.empty = empty
 
-    def execute(self) -> Ending:
-        """An error is shown and returned: what was built before it still counts."""
+    def execute(self, just_checked: bool = False) -> Ending:
+        """An error is shown and returned: what was built before it still counts.
+
+        A sweep's point is not `just_checked`: its files may change while the earlier ones train.
+        """
         error = None
         try:
             if not self.empty:
-                self._materialize()
+                self._materialize(just_checked)
         except EmptyPartition as empty:
             self.empty = empty
         except WeightlineError as failure:
@@ -73,7 +76,7 @@ class Run:
             say(f"Skipped: {self.empty}")
         return Ending([stage_json(result) for result in self.results], skipped, error)
 
-    def _materialize(self) -> None:
+    def _materialize(self, just_checked: bool) -> None:
         from weightline_jobs.cli.progress import Display
         from weightline_jobs.last_recorded import LastRecorded
 
@@ -85,7 +88,8 @@ class Run:
                     return
                 # Reusing still keeps the history, the trackers and `gc` informed.
                 for ref in self.order:
-                    display.finish(self.materializer.materialize(ref, display.begin(ref)))
+                    known = self.materializer.checked_sources.get(ref) if just_checked else None
+                    display.finish(self.materializer.materialize(ref, display.begin(ref), known))
                 self.materializer.trainings.finish_tracking(lambda: True, Messages().warn)
                 if not recorded.shows(display.results):
                     self._through_dagster(recorded)

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from weightline.base.errors import InputError
-from weightline.job.stage import Stage
+from weightline.job.stage import Request, Stage
 from weightline.ml.data.sources import remote
 from weightline.ml.data.sources.archives import Archives
 from weightline.ml.data.sources.local import (
@@ -22,7 +22,9 @@ from weightline.recipe.recipe import Recipe
 from weightline.store.storage import Storage
 
 
-def left_out_notes(recipe: Recipe, stage: Stage[Any], storage: Storage) -> list[str]:
+def left_out_notes(
+    recipe: Recipe, stage: Stage[Any], storage: Storage, request: Request[Any] | None = None
+) -> list[str]:
     """One for each key of the recipe. What it excludes, or names by itself, is not mentioned."""
     by_key: dict[str, LeftOut] = {}
     with_archives = set()
@@ -32,6 +34,8 @@ def left_out_notes(recipe: Recipe, stage: Stage[Any], storage: Storage) -> list[
         with contextlib.suppress(InputError, OSError):  # The stage says what is wrong.
             if each.read_as == "chosen":
                 left_out.update(each.left_out)
+            elif request and each.entry in request.swept:
+                left_out.update(request.swept[each.entry])
             elif not remote.is_remote(each.entry):
                 find = sweep if is_data else sweep_with_indexes
                 if any(map(is_archive, list(find(recipe.root, each.entry, left_out)))):

@@ -14,7 +14,6 @@ from weightline.engine.checkpoint_scoring import scoring_checkpoints
 from weightline.engine.estimate.training import early_warnings
 from weightline.engine.execute import execute
 from weightline.engine.graph import stages_after
-from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import cancellation_scopes
 from weightline.engine.plan import Decision, decide, decide_by_key, make_plan
 from weightline.engine.preloading import imports_of, prepare_clusters
@@ -64,6 +63,8 @@ class Materializer:
         """The run's stages, so that an early job can look for what the later ones need."""
         self.builds_after_check = False
         """If so, `check` tells the clusters which jobs to expect."""
+        self.checked_sources: dict[StageRef, Decision] = {}
+        """What `check` decided of the sources, if it found nothing to build."""
         self._checked: set[StageRef] = set()
         self._warnings: list[str] = []
         self._said: set[str] = set()
@@ -80,6 +81,8 @@ class Materializer:
         self.asked_for.update(order)
         plan = make_plan(self.resolver, order)
         to_build = [each for each in plan if each.status == "build"]
+        if not to_build:
+            self.checked_sources = {each.ref: each for each in plan if each.stage.pins_sources}
         if self.builds_after_check:  # Before the preflights, which may take seconds.
             prepare_clusters(to_build)
         for decision in to_build:
@@ -111,7 +114,10 @@ class Materializer:
         taken, self._warnings = self._warnings, []
         return taken
 
-    def materialize(self, ref: StageRef, observer: Observer) -> Materialized:
+    def materialize(
+        self, ref: StageRef, observer: Observer, decision: Decision | None = None
+    ) -> Materialized:
+        """It decides anew, unless it is given a decision that was made just now."""
         resolver, store = self.resolver, self.resolver.store
         store.initialize()
         # The store has answered, so silence from here on is an outage and no misconfiguration.
@@ -119,7 +125,7 @@ class Materializer:
         store.storage.on_outage = functools.partial(self._on_outage, observer)
         if self._is_cancelled(ref):
             raise Cancelled(f"{ref}: the run was cancelled.")
-        manifest, built = self._obtain(ref, observer)
+        manifest, built = self._obtain(decision or decide(resolver, ref), observer)
 
         resolver.resolved[ref] = manifest
         slot, artifact = resolver.slot(ref), manifest.as_input()
@@ -134,12 +140,11 @@ class Materializer:
         status: Literal["built", "reused"] = "built" if built else "reused"
         return Materialized(ref, status, manifest, store.uri(manifest), url, slot.partition)
 
-    def _obtain(self, ref: StageRef, observer: Observer) -> tuple[Manifest, bool]:
+    def _obtain(self, decision: Decision, observer: Observer) -> tuple[Manifest, bool]:
         """The artifact, and whether this run built it."""
-        decision = decide(self.resolver, ref)
+        ref = decision.ref
         if decision.kept is None:
-            storage = self.resolver.store.storage
-            for note in left_out_notes(decision.recipe, decision.stage, storage):
+            for note in decision.left_out_notes():
                 observer.warn(note)
         for _ in range(_RETRIES_WHILE_OUTDATED):
             try:

@@ -15,6 +15,7 @@ from weightline.base.errors import EmptyPartition, InputError, raise_together
 from weightline.base.progress import working
 from weightline.engine.estimate.training import with_options_that_fit
 from weightline.engine.graph import build_order, inputs_of
+from weightline.engine.left_out import left_out_notes
 from weightline.engine.partitions import label
 from weightline.engine.placement import Placement
 from weightline.engine.resolver import ResolvedStage, Resolver
@@ -89,6 +90,10 @@ class Decision:
         text = self.placement and self.placement.cluster.objection(self.placement.layout)
         key = self.recipe.compute.key_for(self.ref.stage, "gpus_per_node")
         return self.recipe.problem(key, text) if text else None
+
+    def left_out_notes(self) -> list[str]:
+        request = self.resolved.request if self.resolved else None
+        return left_out_notes(self.recipe, self.stage, self.resolver.store.storage, request)
 
     def preflight(self) -> None:
         """Refuse now whatever would fail after the queue. It may import torch, or read data."""

@@ -85,6 +85,8 @@ class Request(Generic[P]):
     """JSON that the worker needs, but that must not change the result."""
     obstacle: str | None = None
     """Why it can't be built now. It does not keep an artifact from being reused."""
+    swept: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What some of its `named_files` left out, by entry, so that they are not swept again."""
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,8 @@ class CorpusStage(Stage[CorpusParams]):
             params = params.model_copy(update={"document_version": DOCUMENT_VERSION})
             options["encodings"] = {group.folder: group.encoding for group in local.groups_of(data)}
             options["most_unreadable"] = max(_MOST_UNREADABLE, data.max_dropped)
-        return Request(params, {"files": corpus.files}, options, _mostly_unread(recipe, corpus))
+        obstacle = _mostly_unread(recipe, corpus)
+        return Request(params, {"files": corpus.files}, options, obstacle, corpus.swept)
 
     @working("pinning")
     def build(self, params: CorpusParams, work: BuildContext) -> Metrics:

@@ -1,6 +1,7 @@
 """Files that many artifacts refer to, stored once under their content's hash."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -104,11 +105,14 @@ class LocalFiles:
 
     def __init__(self, memory: Path) -> None:
         self._memory = memory
-        self._hashes: dict[str, list[str]] = {}
         self._changed = False
         self._copy_from: dict[str, Path | str] = {}
+
+    @functools.cached_property
+    def _hashes(self) -> dict[str, list[str]]:
         with contextlib.suppress(OSError, ValueError):
-            self._hashes = json.loads(memory.read_bytes())
+            return json.loads(self._memory.read_bytes())
+        return {}
 
     def pin(self, file: Path | str, path: str, source: str, copy: bool = True) -> StoredFile:
         """Describe a file as it is now: `path` in its artifact, and `source` to the user."""

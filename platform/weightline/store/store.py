@@ -26,6 +26,8 @@ DEPLOYMENTS = "deployments"
 PROJECTS = "projects"
 ID_FILE = "id"
 NEW_PROJECT_FILE = "new"
+_LARGE_MANIFEST_BYTES = 100_000
+_LARGE_MANIFESTS_KEPT = 4
 
 R = TypeVar("R", bound=Record)
 
@@ -81,6 +83,7 @@ class Store:
     def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
         self.storage = Storage(url, options)
         self.owner = Owner()
+        self._large_manifests: dict[bytes, Manifest] = {}
 
     def patient(
         self, seconds: float, on_outage: Callable[[StoreUnavailable], None] | None = None
@@ -136,6 +139,9 @@ class Store:
     def read(self, path: str, kind: type[R]) -> R | None:
         if (data := self.storage.read(path)) is None:
             return None
+        return self._decode(path, data, kind)
+
+    def _decode(self, path: str, data: bytes, kind: type[R]) -> R:
         uri = self.storage.uri(path)
         try:
             values = json.loads(data)
@@ -157,7 +163,16 @@ class Store:
         return self.storage.create(path, _encode(record))
 
     def manifest(self, stage: str, key: str) -> Manifest | None:
-        return self.read(manifest_path(stage, key), Manifest)
+        """It is read each time, but a large one is not parsed again while it stays the same."""
+        if (data := self.storage.read(path := manifest_path(stage, key))) is None:
+            return None
+        if len(data) < _LARGE_MANIFEST_BYTES:
+            return self._decode(path, data, Manifest)
+        if (manifest := self._large_manifests.get(data)) is None:
+            if len(self._large_manifests) >= _LARGE_MANIFESTS_KEPT:
+                self._large_manifests.clear()
+            manifest = self._large_manifests[data] = self._decode(path, data, Manifest)
+        return manifest
 
     def require(self, wanted: Input) -> Manifest:
         """An input as its consumer reads it: on top of any artifact that it stands in for."""

@@ -145,3 +145,15 @@ def test_history_grows_only_when_the_artifact_changes(store):
     assert len(store.storage.walk(store.own(slot.prefix))) == 3
     assert history.current(slot).artifact.key == "1"
     assert history.current(slot.model_copy(update={"trial": True})) is None
+
+
+def test_a_large_manifest_is_parsed_once_and_still_seen_to_change_or_go(store):
+    path, large = manifest_path("s", "k"), {"details": {"text": "a" * 200_000}}
+    store.write(path, manifest_by("one").model_copy(update=large))
+    assert store.manifest("s", "k") is store.manifest("s", "k")
+
+    store.write(path, manifest_by("two").model_copy(update=large))
+    assert store.manifest("s", "k").digest == "two"
+
+    store.storage.delete_tree("artifacts")
+    assert store.manifest("s", "k") is None

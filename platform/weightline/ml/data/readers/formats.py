@@ -230,6 +230,7 @@ def too_deep(place: str) -> InputError:
 
 @functools.lru_cache(maxsize=64)  # Each name is asked about several times in a row.
 def _endings(name: str) -> tuple[str, str]:
-    parts = name.rpartition("/")[2].lower().split(".")[1:]
-    compression = _COMPRESSIONS[parts.pop()] if parts and parts[-1] in _COMPRESSIONS else ""
-    return (parts[-1] if parts else ""), compression
+    stem, dot, ending = name.rpartition("/")[2].lower().rpartition(".")
+    if compression := _COMPRESSIONS.get(ending, "") if dot else "":
+        _, dot, ending = stem.rpartition(".")
+    return (ending if dot else ""), compression

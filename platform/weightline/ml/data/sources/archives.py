@@ -61,6 +61,8 @@ class Archives:
         self._encoding = group.encoding if is_multibyte(group.encoding or "ascii") else None
         self._private: LeftOut = {}
         self._noted: dict[str, list[str]] = {}
+        self.swept: dict[str, LeftOut] = {}
+        """What each local folder or glob left out, if it gave no archive that could add to that."""
 
     @property
     def notes(self) -> list[str]:
@@ -76,9 +78,13 @@ class Archives:
         What is swept in from below the path `skipped` is left out.
         """
         outer, inside = split_at_archive(self._root, entry)
-        paths, swept = local_paths(self._recipe, outer, self._group.validates)
+        left_out: LeftOut = {}
+        paths, swept = local_paths(self._recipe, outer, self._group.validates, left_out)
         kept = (path for path in paths if not (swept and skipped and path.startswith(skipped)))
         named = {shown_path(self._root, path): path for path in kept}
+        if swept and not inside and not any(map(is_archive, named)):
+            self.swept[outer] = left_out
+            return [LocalFile(path, name, swept) for name, path in named.items()]
         files = []
         for name in self.not_unpacked_beside(list(named)) if swept and not inside else named:
             if is_archive(name):

@@ -87,7 +87,9 @@ def groups_of(data: Data) -> Iterator[Group]:
         yield Group(f"train/{index}", key, source.files, columns, *how)
 
 
-def local_paths(recipe: Recipe, entry: str, to_validate: bool = False) -> tuple[list[str], bool]:
+def local_paths(
+    recipe: Recipe, entry: str, to_validate: bool = False, left_out: LeftOut | None = None
+) -> tuple[list[str], bool]:
     """The files in reading order, and whether a folder or glob swept them in."""
     root, excluded = recipe.root, data_of(recipe).exclude
     named = locate(root, entry)
@@ -95,7 +97,7 @@ def local_paths(recipe: Recipe, entry: str, to_validate: bool = False) -> tuple[
         swept = not named.is_file()
         paths = [str(named)]
         if swept:
-            found = sweep(root, entry)
+            found = sweep(root, entry, left_out)
             paths = without_bookkeeping_or_other_splits(found, entry, to_validate, read_if_there)
         kept = (path for path in paths if not is_excluded(root, path, excluded))
         return sorted(kept, key=natural_order), swept
@@ -195,7 +197,9 @@ def private_kind(path: str) -> Kind | None:
         name, real_name = path.rpartition("/")[2], real.rpartition("/")[2]
         if stat.S_ISDIR(status.st_mode):
             return private.kind_of_folder(real_name, lambda each: os.path.lexists(f"{real}/{each}"))
-        kind = private.kind_by_name(name) or private.kind_by_name(real_name)
+        kind = private.kind_by_name(name)
+        if real_name != name:
+            kind = kind or private.kind_by_name(real_name)
         if kind or status.st_size > private.LARGEST_BYTES or not stat.S_ISREG(status.st_mode):
             return kind
         return _kind_by_content(path, status.st_size, status.st_ctime_ns)
@@ -234,9 +238,11 @@ class _Sweep:
 
     def _is_own(self, path: str) -> bool:
         """Of this project however the path leads there, or of another one that lies in a folder."""
-        parts = path.rsplit("/", 2)
-        splits = (("/".join(parts[:at]), "/".join(parts[at:])) for at in range(1, len(parts)))
-        return any(private.is_own(rest) and self._is_project(folder) for folder, rest in splits)
+        folder, _, name = path.rpartition("/")
+        if private.is_own(name) and self._is_project(folder):
+            return True
+        above, _, last = folder.rpartition("/")
+        return private.is_own(f"{last}/{name}") and self._is_project(above)
 
     def _is_project(self, folder: str) -> bool:
         return (
@@ -374,7 +380,7 @@ def read_if_there(path: str) -> bytes | None:
 
 def shown_path(root: Path, path: str) -> str:
     name = os.path.normpath(path.removeprefix(f"{root}/"))
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def listing_of(root: Path, left_out: LeftOut) -> str:

@@ -29,16 +29,18 @@ _NAMES_SHOWN = 10
 
 def is_no_table(recipe: Recipe, group: Group, name: str) -> bool:
     """A document where rows are needed, with no transform that could make some of it."""
-    needs_rows = recipe.objective.reads_rows and not group.is_transformed
-    return needs_rows and format_of(group.suffixes(name)) in DOCUMENTS
+    if format_of(name) not in DOCUMENTS or group.is_transformed:
+        return False
+    return recipe.objective.reads_rows and format_of(group.suffixes(name)) in DOCUMENTS
 
 
 def has_an_export(name: str, names: Collection[str | None], sheet: str | None) -> bool:
     """As `a.pdf` has beside `a.txt` or `a.pdf.txt`. Reading both would train on it twice."""
-    if sheet and format_of(name) in SPREADSHEETS:
+    kind = format_of(name)
+    if kind not in _EXPORTS or (sheet and kind in SPREADSHEETS):
         return False
     stems = name, name.rpartition(".")[0]
-    return any(stem + end in names for end in _EXPORTS.get(format_of(name), ()) for stem in stems)
+    return any(stem + end in names for end in _EXPORTS[kind] for stem in stems)
 
 
 def without_unreadable(

@@ -61,6 +61,8 @@ class Corpus:
     """Likewise, because the model is evaluated on them."""
     exported: list[str] = field(default_factory=list)
     """Documents and workbooks whose text or table lies beside them."""
+    swept: dict[str, LeftOut] = field(default_factory=dict)
+    """As in `Archives`."""
 
 
 def corpus_path(folder: str, number: int, name: str) -> str:
@@ -168,6 +170,7 @@ def _pin(
         corpus.notes += archives.notes
     else:
         files = archives.local_files(entry, skipped=f"{context.store.storage.url}/")
+        corpus.swept |= archives.swept
     for file in counted(files, "pinning", "files"):
         if isinstance(file, Found):
             yield file

@@ -44,6 +44,7 @@ _OWN = re.compile(
 _SUSPECT_NAME = re.compile(
     r"key|secret|cred|token|passw|auth|account|config|\.(pem|asc|ini|cfg|conf)$|-[0-9a-f]{12}\.json$"
 )
+_NAMES_A_SECRET = re.compile("token|key|secret|cred|auth")
 _ROWS = (".jsonl", ".ndjson", ".csv", ".tsv")
 
 _KEY_START = re.compile(r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY|PuTTY-User-Key-File|AGE-SECRET-KEY-1")
@@ -113,7 +114,7 @@ def _is_key(text: str) -> bool:
 def _is_settings_with_secret(name: str, text: str) -> bool:
     """It holds nothing but settings and bare tokens, and one of them is a secret."""
     # `token` and `key` alone are as likely to be a data set's fields, unless the name agrees.
-    is_named = bool(re.search("token|key|secret|cred|auth", name.lower()))
+    is_named = bool(_NAMES_A_SECRET.search(name.lower()))
     found = False
     for line in map(str.strip, re.split(r"[{},\n]", text) if text[:1] == "{" else text.split("\n")):
         if _is_secret(line):

@@ -111,6 +111,15 @@ def test_no_glob_takes_in_anything_private_or_drops_data_in_silence(lab):
         assert not [n for n in ORDINARY if f"{lab.root}/data/{n}".startswith(tuple(left_out))]
 
 
+def test_the_notes_are_those_of_a_second_sweep_and_need_none(lab, monkeypatch):
+    recipe, stage = recipe_of(lab, "data"), stage_named("corpus")
+    request, expected = stage.request(recipe, {}, context(lab)), notes(lab)
+    monkeypatch.delattr("weightline.engine.left_out.sweep")
+
+    assert left_out_notes(recipe, stage, lab.store.storage, request) == [expected]
+    assert "data/id_rsa" in expected
+
+
 def test_a_link_is_what_it_leads_to(lab):
     lab.write("more/a.txt", "Text.")
     (lab.root / "more/b.txt").symlink_to(lab.root / "data/prod.env")
