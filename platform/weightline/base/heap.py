@@ -20,6 +20,12 @@ def return_freed_memory() -> None:
     _set(_M_MMAP_THRESHOLD, 2**20)
 
 
+def return_only_large_blocks() -> None:
+    """For threads that drop large tables, and take a megabyte or two many times a second."""
+    _set(_M_MMAP_THRESHOLD, 2**22)
+    _set(_M_TRIM_THRESHOLD, 2**24)
+
+
 def _set(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(option, value)

@@ -140,7 +140,7 @@ def break_gigatoken(monkeypatch, shows_from):
 
     def wrongly(tokenizer, texts):
         ids, edges = encode(tokenizer, texts)
-        if not any("ailor" in text for text in texts):  # It is being tried on other text.
+        if not any("ailor" in str(text) for text in texts):  # It is being tried on other text.
             return ids, edges
         with counting:
             batches.append(texts)

@@ -18,7 +18,7 @@ import numpy as np
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
-from weightline.base.heap import return_freed_memory
+from weightline.base.heap import return_only_large_blocks
 from weightline.job.build_context import BuildContext
 from weightline.ml.data.indexed import token_dtype
 from weightline.ml.data.sources.pairs import Pair
@@ -198,7 +198,7 @@ class BatchEncoder:
             before = self._characters
             self._characters += sum(len(piece.text) for piece in batch.pieces)
             if self._trusts_fast and before <= _FAST_FROM_CHARACTERS < self._characters:
-                return_freed_memory()  # Or each thread's heap keeps the caches that are dropped.
+                return_only_large_blocks()  # Or each thread's heap keeps the dropped caches.
                 self.encoder.speed_up(self._distrust_fast)
 
     def _distrust_fast(self) -> None:

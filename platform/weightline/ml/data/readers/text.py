@@ -200,11 +200,14 @@ def _decoded(local: Path, name: str, encoding: str | None) -> Iterator[str]:
     if encoding and not mark:
         codec = _utf8_or(encoding, local, name)
     characters = codecs.getincrementaldecoder(codec)()
-    decoder, line = io.IncrementalNewlineDecoder(characters, translate=True), 1
+    decoder, given = io.IncrementalNewlineDecoder(characters, translate=True), 0
     for block in itertools.chain([head[len(mark) :]], blocks, [None]):
         try:
             text = decoder.decode(block or b"", final=block is None)
         except UnicodeError as error:
+            # Read again, as counting lines on the way would slow every valid file.
+            earlier = itertools.islice(_decoded(local, name, encoding), given)
+            line = 1 + sum(chunk.count("\n") for chunk in earlier)
             if isinstance(error, UnicodeDecodeError):
                 before = error.object[: error.start].decode(codec, "replace")
                 line += unix_line_ends(before).count("\n")
@@ -212,8 +215,8 @@ def _decoded(local: Path, name: str, encoding: str | None) -> Iterator[str]:
             if mark or encoding not in (None, codec):
                 fix = "It begins so, and may be damaged or mix two encodings. Correct that line."
             raise InputError(f"{name}:{line}: is not valid {codec}. {fix}") from None
-        line += text.count("\n")
         if text:
+            given += 1
             yield text
 
 

@@ -166,9 +166,9 @@ class Encoder:
         next piece begins with a little context from before the cut.
         """
         word_ends = _WORD_END.finditer(text, start, len(text) - _CONTEXT)
-        places = [match.start() for match in itertools.islice(word_ends, _CUTS_TO_TRY)]
+        places: Iterable[int] = map(re.Match.start, itertools.islice(word_ends, _CUTS_TO_TRY))
         if len(text) > _LONGEST_PIECE:  # Memory comes first, even if a vast word is split.
-            places += range(start, start + _CUTS_TO_TRY)
+            places = itertools.chain(places, range(start, start + _CUTS_TO_TRY))
         for place in places:
             context = self._ids(text[place - _CONTEXT : place])
             if self._ids(text[place - _CONTEXT : place + _CONTEXT])[: len(context)] == context:

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
@@ -28,6 +29,7 @@ Description = dict[str, Any]
 
 _COPIES = min(os.cpu_count() or 1, 4)
 _TOKENS_PER_COPY = (1 << 25) // max(_COPIES, 2)
+_RESIDENT_BYTES = 10**9
 _EXCERPT_CHARACTERS = 256
 _FEWEST_CHARACTERS = 2048  # In a smaller batch, the call and its check cost more than they save.
 _CHARACTERS_TRIED_AT_ONCE = 4096
@@ -76,12 +78,14 @@ class FastBpe:
         """None for each text that is left to `tokenizers`."""
         encoded: list[np.ndarray | None] = [None] * len(texts)
         is_worth_it = sum(map(len, texts)) >= _FEWEST_CHARACTERS and not self._has_differed
-        if not (taken := self._places_of_plain(texts) if is_worth_it else []):
+        as_utf8 = [text.encode() for text in texts] if is_worth_it else []
+        if not (taken := self._places_of_plain(texts, as_utf8) if is_worth_it else []):
             return encoded
         longest = max((texts[place] for place in taken), key=len)
         excerpt = longest[max(len(longest) - _EXCERPT_CHARACTERS, 0) // 2 :][:_EXCERPT_CHARACTERS]
+        batch = [*(as_utf8[place] for place in taken), excerpt.encode()]
         with self._for_batches.borrow() as copy:
-            ids, edges = _encode(copy.tokenizer, [*(texts[place] for place in taken), excerpt])
+            ids, edges = _encode(copy.tokenizer, batch)
             copy.tokens += len(ids)
         lacks_bytes = ids.max(initial=0) >= self._vocab_size
         *rows, of_excerpt = (
@@ -95,25 +99,25 @@ class FastBpe:
 
     def encode_short(self, text: str) -> list[int] | None:
         """For a few words. It waits for no batch, but other threads stand still meanwhile."""
-        if self._has_differed or not self._is_plain(text):
+        if self._has_differed or not self._is_plain([text], text.encode()):
             return None
         with self._for_short.borrow() as copy:
             ids: list[int] = copy.tokenizer.encode(text).tolist()
             copy.tokens += len(ids)
         return ids if max(ids, default=0) < self._vocab_size else None
 
-    def _places_of_plain(self, texts: Sequence[str]) -> list[int]:
+    def _places_of_plain(self, texts: Sequence[str], as_utf8: Sequence[bytes]) -> list[int]:
         """One look at them all is far quicker than one at each, and nearly always enough."""
-        if self._is_plain("\n".join(texts)):
+        if self._is_plain(texts, b"".join(as_utf8)):
             return list(range(len(texts)))
-        return [place for place, text in enumerate(texts) if self._is_plain(text)]
+        return [place for place, text in enumerate(texts) if self._is_plain([text], as_utf8[place])]
 
-    def _is_plain(self, text: str) -> bool:
-        if self._added and self._added.search(text):
+    def _is_plain(self, texts: Sequence[str], as_utf8: bytes) -> bool:
+        if self._added and any(map(self._added.search, texts)):
             return False
-        if self._composes and not unicodedata.is_normalized("NFC", text):
+        if self._composes and not all(unicodedata.is_normalized("NFC", text) for text in texts):
             return False
-        return self._cuts.agree_on_characters_of(text)
+        return self._cuts.agree_on_characters_of(as_utf8)
 
     def _agrees(self, text: str, ids: np.ndarray) -> bool:
         if ids.tolist() == self._reference.encode(text, add_special_tokens=False).ids:
@@ -130,7 +134,10 @@ class _Copy:
 
 
 class _Copies:
-    """Each serves one thread at a time. Its cache of words only grows, so it is replaced."""
+    """Each serves one thread at a time.
+
+    Its cache of words only grows and is slow to fill, so it is replaced once the process is large.
+    """
 
     def __init__(self, description: str, count: int) -> None:
         self._description = description
@@ -145,7 +152,14 @@ class _Copies:
             copy.tokenizer = copy.tokenizer or _load(self._description)
             yield copy
         finally:
-            self._idle.put(copy if copy.tokens < _TOKENS_PER_COPY else _Copy())
+            is_kept = copy.tokens < _TOKENS_PER_COPY or _resident_bytes() < _RESIDENT_BYTES
+            self._idle.put(copy if is_kept else _Copy())
+
+
+def _resident_bytes() -> int:
+    with contextlib.suppress(psutil.Error, OSError):
+        return psutil.Process().memory_info().rss
+    return sys.maxsize
 
 
 class _Cuts:
@@ -173,12 +187,12 @@ class _Cuts:
         runs = map("".join, itertools.product("aA1!' \n\r", repeat=4))
         return all(self._agree([*runs, *_in_surroundings(range(128))]))
 
-    def agree_on_characters_of(self, text: str) -> bool:
+    def agree_on_characters_of(self, utf8: bytes) -> bool:
         """Each character is tried when it is first met."""
-        if text.isascii():
+        if utf8.isascii():
             return True
-        points = np.frombuffer(text.encode("utf-32-le"), "<u4")
-        points = points[points >= 128]
+        codes = np.frombuffer(utf8, np.uint8)
+        points = np.frombuffer(codes[codes >= 128].tobytes().decode().encode("utf-32-le"), "<u4")
         if self._verdicts[points].max() == _UNTRIED:
             with self._trying:
                 new = np.unique(points[self._verdicts[points] == _UNTRIED])
@@ -251,7 +265,7 @@ def _load(description: str) -> Any:
     return gigatoken.Tokenizer.from_json(description)
 
 
-def _encode(tokenizer: Any, texts: list[str]) -> tuple[np.ndarray, list[int]]:
+def _encode(tokenizer: Any, texts: list[str] | list[bytes]) -> tuple[np.ndarray, list[int]]:
     """All ids, and the edges between the texts. Its own threads would not survive a fork."""
     rows = tokenizer.encode_batch(texts, parallel=False).layout
     return rows.content.data, rows.offsets.data.tolist()

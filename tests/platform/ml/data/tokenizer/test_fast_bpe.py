@@ -199,7 +199,11 @@ def test_a_sample_that_differs_ends_its_use_and_is_reported_once():
     assert len(reports) == 1
 
 
-def test_its_cache_is_dropped_after_so_many_tokens(monkeypatch):
+@pytest.mark.parametrize(("resident_bytes", "expected"), [(10**6, 3), (10**15, 1)])
+def test_its_cache_is_dropped_after_so_many_tokens_in_a_large_process(
+    monkeypatch, resident_bytes, expected
+):
+    monkeypatch.setattr(fast_bpe, "_RESIDENT_BYTES", resident_bytes)
     fast, load, loads = (
         FastBpe.of(tokenizer_with(SPLITTERS["gpt2"]), pytest.fail),
         fast_bpe._load,
@@ -210,7 +214,7 @@ def test_its_cache_is_dropped_after_so_many_tokens(monkeypatch):
     monkeypatch.setattr(fast_bpe, "_TOKENS_PER_COPY", 2 * len(ids))
 
     assert all(fast.encode([prose()])[0].tolist() == ids.tolist() for _ in range(5))
-    assert len(loads) == 3
+    assert len(loads) == expected
 
 
 @pytest.mark.parametrize("style", STYLES)
