@@ -5,6 +5,7 @@ Memory grows with what is looked for, and not with what is read.
 
 import bisect
 import copy
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,9 +45,23 @@ class Text:
     """Documents without white space, in the forms in which they are compared."""
 
     def __init__(self, spelt: bytes) -> None:
-        self.lines = spelt.replace(_END, b"\n").split(b"\n")
-        self.documents = spelt.replace(b"\n", b"").split(_END)
-        self.joined = b"".join(self.documents)
+        self.joined = spelt.replace(b"\n", b"").replace(_END, b"")
+        codes = np.frombuffer(spelt, np.uint8)
+        breaks = np.flatnonzero((codes == ord("\n")) | (codes == ord(_END)))
+        places = breaks - np.arange(len(breaks))
+        self.line_spans = _spans_between(places, len(self.joined))
+        self.document_spans = _spans_between(places[codes[breaks] == ord(_END)], len(self.joined))
+
+    @functools.cached_property
+    def documents(self) -> list[bytes]:
+        return self.at(self.document_spans)
+
+    @functools.cached_property
+    def lines(self) -> list[bytes]:
+        return self.at(self.line_spans)
+
+    def at(self, spans: np.ndarray) -> list[bytes]:
+        return [self.joined[start:stop] for start, stop in spans.tolist()]
 
     @classmethod
     def of(cls, documents: Iterable[str]) -> "Text":
@@ -59,6 +74,10 @@ class Text:
         shifted = copy.copy(self)
         shifted.joined = (self.joined + _END * ((1 - len(self.joined)) % 8 + 8)) * 8
         return shifted
+
+
+def _spans_between(places: np.ndarray, size: int) -> np.ndarray:
+    return np.column_stack([np.append(0, places), np.append(places, size)])
 
 
 class Speller:
@@ -84,7 +103,8 @@ class Speller:
         """Which tokens reach into these spans of their text. Blank ones go with the one before."""
         if not spans:
             return np.zeros(len(ids), bool)
-        ends = np.cumsum(self._sizes[ids])
+        ends = self._sizes[ids]
+        np.cumsum(ends, out=ends)
         starts, stops = np.array(spans, np.int64).reshape(-1, 2).T
         firsts = np.where(starts > 0, np.searchsorted(ends, starts, "right"), 0)
         lasts = np.searchsorted(ends, ends[np.searchsorted(ends, stops)], "right")
@@ -110,12 +130,16 @@ class Hashes:
 
     def read(self, hashes: np.ndarray) -> bool:
         """Whether any of them is looked for."""
-        bits = _bits_of(hashes)
-        likely = hashes[self._sieve.take(self._bytes_of(hashes)) & bits == bits]
+        likely = hashes[self.may_have(hashes)]
         places = self.places(likely) % max(len(self._wanted), 1)
         hits = places[self._wanted[places] == likely]
         self.found[hits] = True
         return bool(len(hits))
+
+    def may_have(self, hashes: np.ndarray) -> np.ndarray:
+        """True for all that are looked for, and for a few others."""
+        bits = _bits_of(hashes)
+        return self._sieve.take(self._bytes_of(hashes)) & bits == bits
 
     def places(self, hashes: np.ndarray) -> np.ndarray:
         """Where they stand in `found`."""
@@ -132,35 +156,75 @@ def _bits_of(hashes: np.ndarray) -> np.ndarray:
     return _TWO_BITS.take((hashes >> np.uint64(24)).astype(np.uint8))
 
 
+class _Pieces:
+    """Finds some spans of a text where they are whole lines or documents of another.
+
+    Few lines are cut out and compared, since other threads stand still meanwhile.
+    """
+
+    def __init__(self, text: Text, spans: np.ndarray) -> None:
+        self._text, self._spans = text, spans
+        self._hashes = Hashes(_marks(text, spans))
+        self._wanted = set(text.at(spans))
+        self._found: set[bytes] = set()
+
+    def read(self, text: Text) -> bool:
+        spans = np.concatenate([text.line_spans, text.document_spans])
+        likely = spans[self._hashes.may_have(_marks(text, spans))]
+        found = self._wanted.intersection(text.at(likely))
+        self._found |= found
+        return bool(found)
+
+    def spans(self) -> list[Span]:
+        spans = map(tuple, self._spans.tolist() if self._found else [])
+        return [(a, b) for a, b in spans if self._text.joined[a:b] in self._found]
+
+
+def _marks(text: Text, spans: np.ndarray) -> np.ndarray:
+    """A hash of each span's length and, if it has as many, of its first and last 8 bytes."""
+    starts, stops = spans.T
+    marks = (stops - starts).astype(np.uint64)
+    if (long := marks >= 8).any():
+        words = np.ndarray(len(text.joined) - 7, "<u8", text.joined, strides=(1,))
+        for places in (starts[long], stops[long] - 8):
+            mixed = (marks[long] ^ words[places]) * np.uint64(_MULTIPLIER)
+            marks[long] = mixed ^ (mixed >> np.uint64(29))
+    return marks * np.uint64(_MULTIPLIER)
+
+
 class Passages:
     """Finds the long stretches, long lines and documents of a text that others have too.
 
     Of `answers`, only long stretches count: many questions rightly have the same short answer.
+    With `first`, all after so many bytes is taken as found, which gives an upper bound sooner.
     """
 
-    def __init__(self, text: Text, answers: bool = False) -> None:
-        self._text, self._shortest = text, (_PASSAGE, _PASSAGE) if answers else (_LINE, 1)
-        self._runs = np.zeros(len(range(0, len(text.joined) - _PASSAGE + 1, _STEP)), np.uint64)
+    def __init__(self, text: Text, answers: bool = False, first: int | None = None) -> None:
+        self._text, sought = text, memoryview(text.joined)[:first]
+        self._assumed: list[Span] = []
+        if len(sought) < len(text.joined):
+            self._assumed = [(max(len(sought) - _PASSAGE - _REACH, 0), len(text.joined))]
+        self._runs = np.zeros(len(range(0, len(sought) - _PASSAGE + 1, _STEP)), np.uint64)
         for shift in range(8):
-            first = shift * _STEP
-            hashes = np.concatenate(list(_hashes(memoryview(text.joined)[first:], _PASSAGE)))
+            hashes = np.concatenate(list(_hashes(sought[shift * _STEP :], _PASSAGE)))
             self._runs[shift::8] = hashes[::_STEP]
         self._hashes = Hashes(self._runs)
-        self._wanted = {piece for piece, _ in self._pieces()}
-        self._found: set[bytes] = set()
+        shortest = (_PASSAGE, _PASSAGE) if answers else (_LINE, 1)
+        kinds = zip((text.line_spans, text.document_spans), shortest, strict=True)
+        spans = np.concatenate([some[some[:, 1] - some[:, 0] >= least] for some, least in kinds])
+        self._pieces = _Pieces(text, spans[spans[:, 0] < len(sought)])
 
     def read(self, text: Text) -> bool:
         """Whether it has any of them. Safe among threads."""
-        found = self._wanted.intersection(itertools.chain(text.lines, text.documents))
-        self._found |= found
+        found = self._pieces.read(text)
         hits = sum(self._hashes.read(hashes) for hashes in _hashes(text.joined, _PASSAGE))
         return bool(found or hits)
 
     def spans(self) -> list[Span]:
         """What has been found, in bytes. In its documents, a stretch may outreach its hashes."""
-        spans = [span for piece, span in self._pieces() if piece in self._found]
+        spans = [*self._pieces.spans(), *self._assumed]
         starts = np.flatnonzero(self._hashes.are_found(self._runs)) * _STEP
-        edges = [0, *itertools.accumulate(map(len, self._text.documents))]
+        edges = [0, *self._text.document_spans[:, 1].tolist()]
         for some in np.split(starts, np.flatnonzero(np.diff(starts) > _PASSAGE) + 1):
             if len(some):
                 start, stop = int(some[0]), int(some[-1]) + _PASSAGE
@@ -168,13 +232,6 @@ class Passages:
                 last = edges[bisect.bisect_left(edges, stop)]
                 spans.append((max(start - _REACH, first), min(stop + _REACH, last)))
         return spans
-
-    def _pieces(self) -> Iterator[tuple[bytes, Span]]:
-        kinds = zip((self._text.lines, self._text.documents), self._shortest, strict=True)
-        for pieces, shortest in kinds:
-            for piece, stop in zip(pieces, itertools.accumulate(map(len, pieces)), strict=True):
-                if len(piece) >= shortest:
-                    yield piece, (stop - len(piece), stop)
 
 
 class WholeTexts:

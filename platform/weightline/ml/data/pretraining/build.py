@@ -23,6 +23,7 @@ from weightline.store.manifest import Metrics
 from weightline.store.shared import Memo
 
 _NEARLY_ALL = 0.9
+_LONG_HELD_OUT_BYTES = 1 << 22
 _SHARDS_AT_ONCE = min(CORES, 4)  # Each is held as text, several times over.
 
 
@@ -198,7 +199,15 @@ class _Shards:
 
     def with_copies(self, nodes: NodeGroup) -> list[str]:
         """The training shards that have held-out text; none, unless they have nearly all of it."""
-        names, passages = list(self.sizes), Passages(self._held_out_text)
+        size = len(self._held_out_text.joined)
+        # Far quicker, and it settles the matter unless half of that fifth is found.
+        if size >= _LONG_HELD_OUT_BYTES and self._search(nodes, size // 5) is None:
+            return []
+        return self._search(nodes, size) or []
+
+    def _search(self, nodes: NodeGroup, first: int) -> list[str] | None:
+        """None if too little is found, even with all of the held-out text after `first` bytes."""
+        names, passages = list(self.sizes), Passages(self._held_out_text, first=first)
         own_share = balanced_shares(list(self.sizes.values()), nodes.size)[nodes.rank]
         mine = [names[number] for number in own_share]
 
@@ -215,7 +224,7 @@ class _Shards:
         found = [memo.details for (memo,) in nodes.gather([own])]
         seen = mask_of((span for each in found for span in each["spans"]), len(self._held_out))
         if seen.mean() < _NEARLY_ALL:
-            return []
+            return None
         return sorted(name for each in found for name in each["holders"])
 
     def cut(self, names: list[str]) -> list[Memo]:
