@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from weightline.base.errors import InputError
 from weightline.base.hashing import file_sha256
@@ -22,6 +22,8 @@ from weightline.store.store import Store
 
 # A file may change again within one tick of its clock, so a younger one's hash is not remembered.
 _SETTLED_SECONDS = 2
+
+T = TypeVar("T")
 
 
 class Memo(Record):
@@ -100,19 +102,56 @@ def shared_path(sha256: str) -> str:
     return f"shared/files/{sha256[:2]}/{sha256}"
 
 
+class _Remembered:
+    """A text about each of some files, which holds until that file changes."""
+
+    def __init__(self, memory: Path) -> None:
+        self._memory, self._changed = memory, False
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, list[str]]:
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(self._memory.read_bytes())
+        return {}
+
+    def get(self, file: str, status: os.stat_result) -> str | None:
+        signature, text = self._texts.get(file, ("", ""))
+        return text if signature == _signature(status) else None
+
+    def put(self, file: str, status: os.stat_result, text: str) -> None:
+        if time.time() - status.st_ctime > _SETTLED_SECONDS:
+            self._texts[file] = [_signature(status), text]
+            self._changed = True
+
+    def save(self) -> None:
+        if self._changed:
+            with contextlib.suppress(OSError):
+                Disk().write(str(self._memory), json.dumps(self._texts).encode())
+            self._changed = False
+
+
+def _signature(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
 class LocalFiles:
     """The user's own files on the submitting machine: hashed once, and stored once."""
 
     def __init__(self, memory: Path) -> None:
         self._memory = memory
-        self._changed = False
+        self._hashes = _Remembered(memory)
+        self._passed = _Remembered(memory.with_name("passed.json"))
         self._copy_from: dict[str, Path | str] = {}
 
-    @functools.cached_property
-    def _hashes(self) -> dict[str, list[str]]:
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(self._memory.read_bytes())
-        return {}
+    def check(
+        self, file: str, status: os.stat_result, rules: str, find: Callable[[str], T | None]
+    ) -> T | None:
+        """What `find` has against a file. One that passed by these `rules` is not read again."""
+        if self._passed.get(file, status) == rules:
+            return None
+        if (found := find(file)) is None:
+            self._passed.put(file, status, rules)
+        return found
 
     def pin(self, file: Path | str, path: str, source: str, copy: bool = True) -> StoredFile:
         """Describe a file as it is now: `path` in its artifact, and `source` to the user."""
@@ -191,20 +230,14 @@ class LocalFiles:
 
     def save(self) -> None:
         """It only saves time, so a project that is read-only or full does without."""
-        if self._changed:
-            with contextlib.suppress(OSError):
-                Disk().write(str(self._memory), json.dumps(self._hashes).encode())
-            self._changed = False
+        self._hashes.save()
+        self._passed.save()
 
     def _measure(self, file: Path | str) -> tuple[int, str]:
         status = os.stat(file)  # noqa: PTH116 - pathlib is several times slower.
-        signature = f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
-        remembered, sha256 = self._hashes.get(str(file), ("", ""))
-        if remembered != signature:
+        if (sha256 := self._hashes.get(str(file), status)) is None:
             sha256 = file_sha256(Path(file))
-            if time.time() - status.st_ctime > _SETTLED_SECONDS:
-                self._hashes[str(file)] = [signature, sha256]
-                self._changed = True
+            self._hashes.put(str(file), status, sha256)
         return status.st_size, sha256
 
 

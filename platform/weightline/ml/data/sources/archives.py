@@ -72,14 +72,16 @@ class Archives:
             texts.append(f"leaves out {listing_of(self._root, self._private)}.")
         return [self._recipe.problem(self._group.key, text) for text in texts]
 
-    def local_files(self, entry: str, skipped: str | None = None) -> list[LocalFile]:
+    def local_files(
+        self, entry: str, skipped: str | None = None, known: LocalFiles | None = None
+    ) -> list[LocalFile]:
         """An entry's files in reading order, with each archive's in its place.
 
         What is swept in from below the path `skipped` is left out.
         """
         outer, inside = split_at_archive(self._root, entry)
         left_out: LeftOut = {}
-        paths, swept = local_paths(self._recipe, outer, self._group.validates, left_out)
+        paths, swept = local_paths(self._recipe, outer, self._group.validates, left_out, known)
         kept = (path for path in paths if not (swept and skipped and path.startswith(skipped)))
         named = {shown_path(self._root, path): path for path in kept}
         if swept and not inside and not any(map(is_archive, named)):

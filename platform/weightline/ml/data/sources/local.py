@@ -19,6 +19,7 @@ from weightline.ml.data.sources import private_files as private
 from weightline.ml.data.sources.private_files import Kind, LeftOut
 from weightline.recipe.data import Data
 from weightline.recipe.recipe import Recipe
+from weightline.store.shared import LocalFiles
 
 _LITTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__"}
 _MARKERS = {"_success", "_metadata", "_common_metadata"}  # Spark leaves them beside its output.
@@ -88,7 +89,11 @@ def groups_of(data: Data) -> Iterator[Group]:
 
 
 def local_paths(
-    recipe: Recipe, entry: str, to_validate: bool = False, left_out: LeftOut | None = None
+    recipe: Recipe,
+    entry: str,
+    to_validate: bool = False,
+    left_out: LeftOut | None = None,
+    known: LocalFiles | None = None,
 ) -> tuple[list[str], bool]:
     """The files in reading order, and whether a folder or glob swept them in."""
     root, excluded = recipe.root, data_of(recipe).exclude
@@ -97,7 +102,7 @@ def local_paths(
         swept = not named.is_file()
         paths = [str(named)]
         if swept:
-            found = sweep(root, entry, left_out)
+            found = sweep(root, entry, left_out, known)
             paths = without_bookkeeping_or_other_splits(found, entry, to_validate, read_if_there)
         kept = (path for path in paths if not is_excluded(root, path, excluded))
         return sorted(kept, key=natural_order), swept
@@ -169,12 +174,15 @@ def locate(root: Path, entry: str) -> Path:
     return starting_at(root, entry.removeprefix("file://"))
 
 
-def sweep(root: Path, entry: str, left_out: LeftOut | None = None) -> Iterator[str]:
+def sweep(
+    root: Path, entry: str, left_out: LeftOut | None = None, known: LocalFiles | None = None
+) -> Iterator[str]:
     """The data in a folder, or that matches a glob, lazily and in no order.
 
     What is private goes into `left_out` instead, unless `entry` names just that file or folder.
     """
-    return _Sweep(root, {} if left_out is None else left_out, takes_own=False).files(entry)
+    left_out = {} if left_out is None else left_out
+    return _Sweep(root, left_out, takes_own=False, known=known).files(entry)
 
 
 def sweep_with_indexes(root: Path, entry: str, left_out: LeftOut | None = None) -> set[str]:
@@ -188,7 +196,7 @@ def sweep_with_indexes(root: Path, entry: str, left_out: LeftOut | None = None) 
     return files
 
 
-def private_kind(path: str) -> Kind | None:
+def private_kind(path: str, known: LocalFiles | None = None) -> Kind | None:
     """Why a file or folder must not be swept in, if it must not. A link is what it leads to."""
     try:
         real, status = path, os.lstat(path)
@@ -202,15 +210,21 @@ def private_kind(path: str) -> Kind | None:
             kind = kind or private.kind_by_name(real_name)
         if kind or status.st_size > private.LARGEST_BYTES or not stat.S_ISREG(status.st_mode):
             return kind
-        return _kind_by_content(path, status.st_size, status.st_ctime_ns)
+        if known:
+            return known.check(path, status, private.rules_version(), _kind_by_content)
+        return _kind_in_this_process(path, status.st_size, status.st_ctime_ns)
     except OSError:  # Whoever reads it says why that fails.
         return None
 
 
 @functools.lru_cache(maxsize=2**17)  # A run sweeps each folder several times, and a sensor often.
-def _kind_by_content(path: str, size: int, changed_at: int) -> Kind | None:
+def _kind_in_this_process(path: str, size: int, changed_at: int) -> Kind | None:
+    return _kind_by_content(path)
+
+
+def _kind_by_content(path: str) -> Kind | None:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib is several times slower.
-        return private.kind_by_content(path.rpartition("/")[2], file.read(size))
+        return private.kind_by_content(path.rpartition("/")[2], file.read(private.LARGEST_BYTES))
 
 
 @dataclass
@@ -218,6 +232,7 @@ class _Sweep:
     root: Path
     left_out: LeftOut
     takes_own: bool
+    known: LocalFiles | None = None
 
     def files(self, entry: str) -> Iterator[str]:
         target = locate(self.root, entry)
@@ -229,7 +244,7 @@ class _Sweep:
         return filter(self._takes_file, found)
 
     def _takes_file(self, path: str) -> bool:
-        kind = private_kind(path)
+        kind = private_kind(path, self.known)
         if not (kind or self.takes_own) and self._is_own(path):
             kind = private.OWN
         if kind:

@@ -169,7 +169,7 @@ def _pin(
         files = list(_pin_remote(recipe, group, entry, context, corpus.binary, archives))
         corpus.notes += archives.notes
     else:
-        files = archives.local_files(entry, skipped=f"{context.store.storage.url}/")
+        files = archives.local_files(entry, f"{context.store.storage.url}/", context.local_files)
         corpus.swept |= archives.swept
     for file in counted(files, "pinning", "files"):
         if isinstance(file, Found):

@@ -4,10 +4,15 @@ A name decides only where it leaves no doubt. `tokens.txt` and `answers.key` are
 there the content decides. A file that merely mentions a key, as a manual or a test does, is data.
 """
 
+import functools
+import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Literal
 
+from weightline.base import secrets
+from weightline.base.hashing import fingerprint
 from weightline.base.secrets import TOKEN, URL_WITH_PASSWORD, is_literal_secret, names_a_credential
 
 Kind = Literal["keys", "credentials", "environments", "the project's own files"]
@@ -60,6 +65,12 @@ _SETTING = re.compile(
     r"""(?:export |- )?["']?([\w./-]+)["']?\s*(?:=\s*("[^"]*"|'[^']*'|\S*)|:\s*(\S*))(?:\s+#.*)?"""
 )
 _NO_SETTING = re.compile(r"[#;].*|\[.*\]|---|")
+
+
+@functools.cache
+def rules_version() -> str:
+    """Of the code itself, so that no stricter rule can miss a file that an earlier one passed."""
+    return fingerprint([inspect.getsource(each) for each in (sys.modules[__name__], secrets)])
 
 
 def kind_by_name(name: str) -> Kind | None:

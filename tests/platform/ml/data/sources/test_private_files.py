@@ -1,6 +1,7 @@
 """Every secret here is made up."""
 
 import json
+import os
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from weightline.base.errors import InputError
 from weightline.engine.left_out import left_out_notes
 from weightline.job.stage import PlanContext
 from weightline.ml.data.own_code import OwnCode
+from weightline.ml.data.sources import private_files
 from weightline.ml.data.sources.local import sweep
 from weightline.ml.data.sources.remote import list_bucket
 from weightline.ml.evaluate.tasks import tasks_of
@@ -118,6 +120,29 @@ def test_the_notes_are_those_of_a_second_sweep_and_need_none(lab, monkeypatch):
 
     assert left_out_notes(recipe, stage, lab.store.storage, request) == [expected]
     assert "data/id_rsa" in expected
+
+
+def test_a_file_that_passed_is_read_again_only_if_it_or_the_rules_change(lab, monkeypatch):
+    def command():
+        known = context(lab).local_files
+        found = list(sweep(lab.root, "more", known=known))
+        known.save()
+        return found
+
+    monkeypatch.setattr("weightline.store.shared._SETTLED_SECONDS", -1)
+    lab.write("more/a.txt", "a" * len(KEY))
+    file = lab.root / "more/a.txt"
+    os.utime(file, (1, 1))
+    assert command() == [str(file)]
+
+    with monkeypatch.context() as stricter:
+        stricter.setattr(private_files, "kind_by_content", lambda *_: "keys")
+        assert command() == [str(file)]
+        stricter.setattr(private_files, "rules_version", lambda: "later")
+        assert command() == []
+
+    file.write_text(KEY)
+    assert command() == command() == []
 
 
 def test_a_link_is_what_it_leads_to(lab):
