@@ -48,7 +48,31 @@ def test_a_whole_text_is_found_but_not_one_that_differs_in_a_byte(offset, length
     assert whole.found == {text, b"ashortline"}
 
 
-def build(tmp_path, files, **data):
+def test_lines_and_documents_are_found_only_whole():
+    line, other = letters(0, 48), letters(1, 48)
+    passages = Passages(Text(b"\n%s\n%s\nshort\xffa\nb\xff\xffc" % (line, other)))
+    alike_at_both_ends = other[:20] + b"!" + other[21:]
+
+    assert not passages.read(Text(b"%s\n.%s\nshort\xff\n" % (alike_at_both_ends, other)))
+    assert passages.read(Text(b".\xff%s\n%s\xff.\nab\n.\xffc" % (line[:9], line[9:])))
+
+    assert sorted(passages.spans()) == [(0, 48), (101, 103), (103, 104)]
+
+
+@given(st.integers(0, 900), st.integers(0, 900), st.integers(48, 400))
+def test_a_search_for_the_first_bytes_finds_no_less_than_one_for_all(first, start, length):
+    spelt = b"\n".join(letters(seed, 60) for seed in range(15))
+    masks = []
+    for passages in (Passages(Text(spelt)), Passages(Text(spelt), first=first)):
+        passages.read(Text(spelt[start : start + length]))
+        masks.append(mask_of(passages.spans(), 900))
+    whole, bound = masks
+
+    assert (bound >= whole).all()
+    assert (bound == whole)[: max(first - 167, 0)].all()
+
+
+def build(tmp_path, files, /, **data):
     workshop = Workshop(tmp_path)
     for name, content in files.items():
         workshop.write(name, content)
