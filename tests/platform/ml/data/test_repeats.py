@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support.stages import Workshop, prose
 from support.tokenizers import save_tokenizer
 from weightline.ml.data.indexed import read_index, write_index
+from weightline.ml.data.pretraining import build as token_dataset
 from weightline.ml.data.pretraining.layout import LAYOUT_FILE, Layout
 from weightline.ml.data.repeats import Passages, Text, WholeTexts, mask_of
 from weightline.ml.data.tokenizer.encoder import Encoder
@@ -158,3 +159,24 @@ def test_data_that_can_be_judged_keeps_its_digest(tmp_path, monkeypatch, repeate
     unchecked = build(tmp_path, files).manifest
 
     assert checked.key != unchecked.key and checked.digest == unchecked.digest
+
+
+@pytest.mark.parametrize(
+    ("copied", "searches", "is_cut"),
+    [(MARCH[:300], 1, False), (MARCH[:6000], 2, False), (MARCH, 2, True)],
+    ids=["little", "its start", "all"],
+)
+def test_a_long_held_out_text_is_sought_whole_only_if_its_start_is_found(
+    tmp_path, monkeypatch, copied, searches, is_cut
+):
+    files = {"a.txt": prose() + copied, "test.txt": MARCH}
+    data = {"files": "a.txt", "validation_files": "test.txt"}
+    plain = build(tmp_path / "plain", files, **data).manifest
+    search, calls = token_dataset._Shards._search, []
+    monkeypatch.setattr(token_dataset, "_LONG_HELD_OUT_BYTES", 0)
+    monkeypatch.setattr(token_dataset._Shards, "_search", lambda *a: calls.append(1) or search(*a))
+
+    built = build(tmp_path / "long", files, **data).manifest
+
+    assert (built.digest, built.metrics) == (plain.digest, plain.metrics)
+    assert (len(calls), "held_out_copies" in built.details) == (searches, is_cut)
