@@ -17,7 +17,7 @@ GPU_TESTS = $(shell grep -rlF --include='test_*.py' mark.gpu tests)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-servers test-long test-gpu chaos bench lint format
-.PHONY: newest newest-versions
+.PHONY: newest newest-versions reference
 
 install: $(INSTALLED)
 
@@ -73,6 +73,9 @@ chaos: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+reference: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m manual.reference
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -123,7 +123,7 @@ def test_the_quick_start_and_the_manual_run_as_written(terminal, capsys):
     for compared in ("tuned", "short", "rates__lr_0p005", "monthly --partition 2026-02-01"):
         terminal(["weightline", "run", *compared.split(), "--until", "evaluation"])
 
-    for page in (page for page in manual.PAGES if page.startswith("docs/")):
+    for page in (page for page in manual.PAGES if Path(page).parent == Path("docs")):
         for words in commands_of(page):
             is_local = "--cluster" not in words or "local" in words
             if is_local or "--dry-run" in words:

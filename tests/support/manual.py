@@ -11,7 +11,7 @@ from support import ROOT
 
 PAGES = [
     str(path.relative_to(ROOT))
-    for pattern in ("README.md", "CONTRIBUTING.md", "docs/*.md", "examples/*/README.md")
+    for pattern in ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "examples/*/README.md")
     for path in sorted(ROOT.glob(pattern))
 ]
 SHELLS = ("bash", "sh", "console")
