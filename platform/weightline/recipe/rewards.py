@@ -11,7 +11,6 @@ from pydantic import (
     PositiveInt,
     SerializeAsAny,
     ValidationError,
-    WithJsonSchema,
     model_validator,
 )
 
@@ -90,6 +89,48 @@ BUILT_IN: dict[str, type[Weighted]] = {
     "ioi_code": Contest,
     "cf_code": Codeforces,
 }
+_VALUES = {
+    "accuracy": (
+        "1 if the answer equals the row's `solution`, and otherwise 0. It gives no value if the "
+        "solution can't be read or the comparison fails. Needs the `math` extra."
+    ),
+    "format": (
+        r"1 if the completion begins with `<think>\n…\n</think>\n<answer>\n…\n</answer>`, up to "
+        "the end of a line, and otherwise 0."
+    ),
+    "tag_count": "0.25 for each of the four tags of `format` that occurs exactly once.",
+    "reasoning_steps": (
+        "A third, up to 1 in all, for each `Step N:`, bullet, opening `N.`, `First,`, `Second,`, "
+        "`Next,` or `Finally,`."
+    ),
+    "length": (
+        "From 0.5 for the shortest completion in one process's batch to -0.5 for the longest. A "
+        "wrong answer gets at most 0. It gives no value if the row's `solution` can't be read. "
+        "Needs the `math` extra."
+    ),
+    "cosine": (
+        "Tells right answers from wrong ones, and changes with a completion's length along a "
+        "cosine. It gives no value if the row's `solution` can't be read. Needs the `math` extra."
+    ),
+    "repetition_penalty": "The share of word n-grams that are repeats, times a penalty.",
+    "soft_overlong_punishment": "Falls from 0 to -1 as a completion nears a limit in tokens.",
+    "code_format": "As `format`, and the answer must hold a fenced block in the row's `language`.",
+    "code": (
+        "The share of the row's tests that the completion's last Python block passes. Needs "
+        "`train.sandbox`."
+    ),
+    "binary_code": "1 if `code` would give over 0.99, and otherwise 0. Needs `train.sandbox`.",
+    "ioi_code": "The lowest score among the tests of a C++ subtask. Needs `train.sandbox`.",
+    "cf_code": (
+        "Scores a program on the tests of a Codeforces problem. A completion without code gets "
+        "-1, and one that does not compile -0.1. Needs `train.sandbox`."
+    ),
+}
+_OWN_VALUE = (
+    "What a function of yours returns: a number or `None` for each completion. Its settings, "
+    "other than `weight`, become the function's arguments."
+)
+_MODELS_VALUE = "The score of the model that another recipe trains with `objective: reward`."
 CHECK_MATH = ("accuracy", "length", "cosine")
 RUN_CODE = ("code", "binary_code", "ioi_code", "cf_code")
 _OTHER_KINDS = "Name your own as FILE.py:FUNCTION, or a reward model as recipe:NAME."
@@ -136,21 +177,28 @@ def _rewards(values: Any) -> Any:
     return rewards
 
 
-def _schema(settings: type[Weighted]) -> dict[str, Any]:
-    return {"anyOf": [{"type": ["number", "null"]}, settings.model_json_schema()]}
+def _schema(settings: type[Weighted], meaning: str) -> dict[str, Any]:
+    forms = [{"type": ["number", "null"]}, settings.model_json_schema()]
+    return {"description": meaning, "anyOf": forms}
+
+
+class _RewardsSchema:
+    """Made only when it is asked for, since a section's schema reads its source."""
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        return {
+            "type": "object",
+            "properties": {name: _schema(kind, _VALUES[name]) for name, kind in BUILT_IN.items()},
+            "patternProperties": {
+                r"\.py:\w+$": {"title": "FILE.py:FUNCTION"} | _schema(Own, _OWN_VALUE),
+                "^recipe:[^:]+$": {"title": "recipe:NAME"} | _schema(Weighted, _MODELS_VALUE),
+            },
+            "additionalProperties": False,
+        }
 
 
 Rewards = Annotated[
-    dict[str, SerializeAsAny[Weighted]],
-    BeforeValidator(_rewards),
-    WithJsonSchema(
-        {
-            "type": "object",
-            "properties": {name: _schema(settings) for name, settings in BUILT_IN.items()},
-            "patternProperties": {r"\.py:\w+$": _schema(Own), "^recipe:[^:]+$": _schema(Weighted)},
-            "additionalProperties": False,
-        }
-    ),
+    dict[str, SerializeAsAny[Weighted]], BeforeValidator(_rewards), _RewardsSchema()
 ]
 
 

@@ -1,0 +1,73 @@
+"""docs/reference/recipe.md: every key of a recipe, from the schema that editors get."""
+
+from manual.reference import key_tables
+from weightline.engine.schema import recipe_schema
+from weightline.recipe.train import Train
+
+_START = """\
+<!-- Generated from the docstrings in platform/weightline/recipe/ by `make reference`. -->
+
+# Recipe keys
+
+This page lists every key of a recipe. [Recipes](../recipes.md) shows how to write one.
+
+- A key whose default is blank is optional. `null` means the same as leaving a key out.
+- "Text or list" is one value, or a list of several. A "mapping" has names of your choice.
+- A duration has a unit: `90s`, `15m`, `1h30m`, `7d` or `2w`.
+- A size has a unit too. `500GB` and `2G` count in thousands, and `64Gi` in 1024s.
+- Relative paths start at the project's folder.
+
+"""
+_PAGES = {
+    "data": {
+        "Data": "data.md",
+        "Rows": "rows.md",
+        "Tokens": "tokens.md",
+        "Chat templates": "templates.md",
+        "Spreadsheets and documents": "formats.md",
+    },
+    "data.hub": {"Hub data sets": "data.md#hub-data-sets"},
+    "data.clean": {"Changing and cleaning rows": "cleaning.md"},
+    "tokenizer": {"Tokens": "tokens.md#the-tokenizer"},
+    "model": {"Models and exports": "models.md"},
+    "train": {
+        "Post-training": "post-training.md",
+        "Training fast": "fast-training.md",
+        "Outside trainers": "outside-trainers.md",
+    },
+    "train.lora": {"LoRA": "post-training.md#lora"},
+    "train.rewards": {"Rewards": "rewards.md"},
+    "train.sandbox": {"Running generated code": "rewards.md#running-generated-code"},
+    "checkpoints": {"Recovery": "recovery.md#checkpoints", "Retention": "store.md#retention"},
+    "compute": {
+        "Strategies": "strategies.md",
+        "Resources": "resources.md",
+        "Planning": "planning.md",
+        "Recovery": "recovery.md",
+    },
+    "compute.vllm": {"vLLM": "vllm.md"},
+    "export": {"GGUF files": "gguf.md", "Outside trainers": "outside-trainers.md"},
+    "evaluate": {"Evaluation": "evaluation.md", "Answers": "answers.md"},
+    "release": {"Release": "release.md"},
+    "partitions": {"Partitions and sweeps": "partitions.md"},
+    "schedule": {"Schedules": "schedules.md"},
+}
+
+
+def page() -> str:
+    see = {
+        heading: f"See also: {', '.join(f'[{title}](../{to})' for title, to in pages.items())}."
+        for heading, pages in _PAGES.items()
+    }
+    return _START + key_tables.markdown(key_tables.tables(_own_keys()), see)
+
+
+def _own_keys() -> key_tables.Schema:
+    """Without the trainers' keys, and without the `weight` that every reward has."""
+    schema = recipe_schema()
+    train = schema["$defs"]["Train"]
+    train["properties"] = {key: train["properties"][key] for key in Train.known_keys()}
+    rewards = train["properties"]["rewards"]
+    for reward in (rewards["properties"] | rewards["patternProperties"]).values():
+        del reward["anyOf"][-1]["properties"]["weight"]
+    return schema
