@@ -1,5 +1,6 @@
 """JSON Schemas, which give editors completion and checking."""
 
+from decimal import Decimal
 from typing import Any
 
 from weightline.engine.project import recipe_type
@@ -22,9 +23,11 @@ def recipe_schema() -> dict[str, Any]:
         for key, annotation in trainer_keys(objective).items():
             train["properties"].setdefault(key, _trainer_key(key, annotation))
     train["properties"]["objective"]["enum"] = list(OBJECTIVES)
+    train["properties"]["objective"]["description"] += _list_of_objectives()
     for key in OBJECTIVES_KEYS:
-        names = [name for name, each in OBJECTIVES.items() if key in each.own_keys]
-        train["properties"][key]["description"] += f" Only for {', '.join(names)}."
+        names = ", ".join(f"`{name}`" for name, each in OBJECTIVES.items() if key in each.own_keys)
+        entry = train["properties"][key]
+        entry["description"] = f"Only for {names}. {entry['description']}"
     for source in ("Data", "MixturePart"):
         columns = schema["$defs"][source]["properties"]["columns"]
         columns["propertyNames"] = {"enum": column_keys(OBJECTIVES)}
@@ -44,6 +47,14 @@ def settings_schema() -> dict[str, Any]:
         schema["$defs"] |= kind.pop("$defs", {})
     schema["$defs"]["ClusterSettings"] = {"anyOf": kinds}
     return schema
+
+
+def _list_of_objectives() -> str:
+    lines = []
+    for name, objective in OBJECTIVES.items():
+        whole, lora = (f"{Decimal(str(rate)):e}" for rate in objective.learning_rates)
+        lines.append(f"- `{name}` {objective.summary} (`{whole}`, `{lora}`).")
+    return "\n\n" + "\n".join(lines)
 
 
 def _trainer_key(key: str, annotation: str) -> dict[str, Any]:

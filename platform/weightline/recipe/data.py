@@ -51,26 +51,43 @@ def pair_names(prefix: str) -> tuple[str, ...]:
 
 class HubDataset(Section):
     name: str
-    """A data set on the Hugging Face Hub, as `owner/name`."""
+    """The data set's name, as `OWNER/NAME`."""
     config: str | None = None
+    """Which of the data set's configs to read. It is needed if there are several and none is the
+    default. Default: the data set's own."""
     split: str = "train"
+    """Which split to read."""
     revision: str | None = None
-    """A branch, tag or commit. The commit that it names is what gets pinned."""
+    """A branch, tag or commit. Every `plan` looks up the commit that it names, so a branch that has
+    moved rebuilds the data. Give a commit to skip that request. `refs/convert/parquet` is the hub's
+    Parquet copy. Default: the main branch."""
 
 
 class Clean(Section):
     dedup: Literal["exact", "near", False] = False
-    """Keep the first of rows that are the same, or with `near` almost the same (MinHash)."""
+    """Drops rows that repeat an earlier row or a row of `validation_files`, across all sources that
+    set it.
+
+    - `exact` drops rows whose texts are equal.
+    - `near` also drops documents that share about 70% or more of their runs of five words.
+      Conversations are compared turn by turn.
+    """
     min_characters: NonNegativeInt = 0
-    """Drop rows with less text than this."""
+    """Drops rows that have fewer characters than this. A conversation's turns count together."""
     language: Strings = []
-    """Drop rows in other languages than this one, or these. Codes such as `en`."""
+    """Drops rows in other languages than these. Write ISO 639 codes, such as `en` or `[en, de]`. A
+    row that is too short to judge is kept."""
     quality: bool = False
-    """Drop rows that are not running text, such as menus, lists of symbols and repeated lines."""
+    """Drops documents that are not running text, such as menus, lists of symbols and repeated
+    lines. Unless `min_characters` is set, it also drops those of under 50 words. A conversation is
+    dropped only if its answer is one phrase over and over. Leave it off for code and tables."""
     redact: bool = False
-    """Replace e-mail addresses, phone numbers, IP addresses and keys."""
+    """Replaces e-mail addresses, phone numbers, IP addresses and keys with `[EMAIL]`, `[PHONE]`,
+    `[IP]` and `[KEY]`. It finds no names or postal addresses, and the store's `corpus` keeps the
+    raw files."""
     decontaminate: bool = False
-    """Drop rows that overlap the recipe's evaluation tasks."""
+    """Drops rows that hold an item of `evaluate.tasks` or `evaluate.bundle`. It finds no
+    paraphrases, and can't check `lm_eval` tasks."""
 
     def under(self, own: "Clean | None") -> "Clean":
         """With the keys that a source gives itself in place of these."""
@@ -79,22 +96,37 @@ class Clean(Section):
 
 class Source(Section):
     files: Strings = []
-    """A path, folder, glob or URL, or a list of them."""
+    """The files to read, in this order. Each entry is a path, a folder, a glob or a URL (`s3://`,
+    `gs://`, `hf://`, `http://` or `https://`). An archive is read as the folder that it holds.
+    Folders and globs leave out hidden files, keys and credentials."""
     hub: HubDataset | None = None
+    """Reads a data set on the Hugging Face Hub."""
     indexed: Strings = Field([], exclude_if=lambda prefixes: not prefixes)
-    """The prefix of a Megatron `.bin`/`.idx` pair, or a list of them."""
+    """Reads tokens that are in Megatron's format already, for pretraining. Each entry is the path
+    of a `.bin` and `.idx` pair, without the suffix. `tokenizer.from` or `model.from` must name the
+    tokenizer that made them. It can't be used with `transform` or `clean`."""
     columns: dict[Annotated[str, AfterValidator(_is_a_column_key)], str] = {}
-    """What the columns are called, where they don't have the usual names."""
+    """Says which column plays which part, where the columns don't have the usual names. Examples
+    are `{text: body}` and `{question: Subject, answer: Reply}`."""
     encoding: str | None = None
-    """The encoding of those files that are not UTF-8 and have no byte-order mark."""
+    """The encoding of those files that are not UTF-8 and have no byte-order mark, such as `cp1252`.
+    Without it, such a file is refused."""
     sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
-    """The sheet to read, in workbooks that have several."""
+    """The sheet to read, by its name in any case. It is needed if a workbook has several visible
+    sheets with content."""
     keep_markup: bool | None = Field(None, exclude_if=lambda keep: keep is None)
-    """Reads HTML and RTF files as plain text, tags and all."""
+    """Reads HTML and RTF files as plain text, tags and all. Use it to train on code. Default:
+    `false`."""
     transform: str | None = Field(None, exclude_if=lambda function: function is None)
-    """A function, as `steps.py:fix`. It takes a row, and returns a row, several or None."""
+    """A function of yours that changes each row before it is cleaned, written as
+    `FILE.py:FUNCTION`. It takes a row as a dict. It returns a dict, a list or generator of dicts,
+    or `None` to drop the row. `columns` then names the columns of what it returns."""
     clean: Clean | None = Field(None, exclude_if=lambda clean: clean is None)
-    """Which rows to drop, and what to redact. A source's own keys win over those of `data`."""
+    """Drops and redacts rows before they are tokenized. Your files stay as they are.
+
+    The steps run after `transform`, in this order: `redact`, `min_characters`, `language`,
+    `quality`, `decontaminate`, `dedup`. `validation_files` get only `transform` and `redact`.
+    """
 
     @property
     def changes_rows(self) -> bool:
@@ -108,9 +140,12 @@ class Source(Section):
 
 class MixturePart(Source):
     weight: PositiveFloat | None = None
-    """This source's proportion of the result, relative to the other weights."""
+    """This source's share of the training, relative to the other weights. Give every source a
+    weight, or none. In pretraining, a small source is repeated as often as its share takes. The
+    other objectives share by rows, and take the largest mixture that repeats no row."""
     fraction: float | None = Field(None, gt=0, le=1)
-    """The share of this source to keep, in place of `weight`."""
+    """The share of this source to keep: the first part of plain text, or a repeatable choice of
+    rows. It can't be used with `weight`. Default: all of it."""
 
     @model_validator(mode="after")
     def _one_source_and_one_share(self) -> Self:
@@ -123,32 +158,58 @@ class MixturePart(Source):
 
 class Data(Source):
     mixture: list[MixturePart] = []
-    """Several sources, in place of `files`, `hub` or `indexed`."""
+    """Several sources to train on together.
+
+    Each has exactly one of `files`, `hub` and `indexed`. Without weights, the sources are joined,
+    so each counts by its size. What a source leaves unset, it takes from `data`. Its `columns` and
+    `clean` win over those of `data` key by key.
+    """
     exclude: Strings = []
-    """Files and folders to leave out, by name or by the end of their path. Globs work."""
+    """Files and folders to leave out of every source's `files` and of `validation_files`. A
+    pattern, such as `drafts` or `*.json`, is matched against the end of each path. In it, `*` also
+    matches `/`."""
     validation: float | None = Field(None, ge=0, lt=1)
-    """The share to hold out: the end of the text, or a seeded choice of rows. Default 0.05."""
+    """The share of the data to hold out, where there are no `validation_files`. Of plain text, that
+    is the end of each source. Rows are chosen by a hash of their text or prompt, so equal ones land
+    on the same side. Default: `0.05`."""
     validation_files: Strings = []
-    """Held-out files, in place of `validation`."""
+    """Files to hold out, in place of `validation`. They are written as `files` are, and read with
+    the same `columns` and `encoding`. If a folder or glob of `files` also takes one in, it is left
+    out of training."""
     validation_sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
-    """The sheet of `validation_files`, if it is not `sheet`."""
+    """The sheet to read in `validation_files`. Default: the same as `sheet`."""
     max_tokens: PositiveInt | None = None
-    """Train on no more than this many distinct tokens."""
+    """Keeps only the first so many training tokens. Several epochs repeat those. Sources with a
+    `weight` share the limit by weight. Default: no limit."""
     validation_max_tokens: PositiveInt = 10_000_000
+    """Keeps only the first so many held-out tokens."""
     chat_template: str | None = None
-    """For conversations: Jinja text, a file of it, or `default`. Unset: the model's own, if any."""
+    """The template that turns a conversation into text. Give Jinja text, a file that holds it, or
+    `default` for weightline's own, which can show tools and reasoning. The export gets this
+    template. Default: the parent recipe's, else the tokenizer's, else weightline's."""
     chat_template_kwargs: dict[str, JsonValue] = Field({}, exclude_if=lambda kwargs: not kwargs)
-    """Variables for the chat template, such as `enable_thinking`. A row's own come first."""
+    """Variables for the chat template, such as `{enable_thinking: false}`. A row's own
+    `chat_template_kwargs` win over these. A name that the template does not read is an error, and
+    so are `messages`, `tools` and `add_generation_prompt`."""
     plain_prompts: bool = Field(False, exclude_if=lambda plain: not plain)
-    """Keeps a `prompt` that is a string plain text, despite `chat_template` or `system_prompt`."""
+    """Keeps a `prompt` and a `completion` that are strings as plain text. Otherwise, setting
+    `chat_template`, `chat_template_kwargs` or `system_prompt` makes them two turns of a
+    conversation."""
     system_prompt: str | None = None
-    """For conversations that have none of their own."""
+    """The system message for conversations that have none of their own. `weightline chat` starts
+    with it too."""
     max_dropped: float = Field(0.1, ge=0, le=1)
-    """The share of rows that may be dropped before the stage fails."""
+    """The share of rows that may be dropped as unusable before the `dataset` stage fails. It holds
+    for each source, and for `validation_files`. Rows that `clean` or `long_rows` drops don't count.
+    A value above 0.5 also lets that share of a source's documents be unreadable."""
     long_rows: Literal["cut", "drop"] = Field("cut", exclude_if=lambda fate: fate == "cut")
-    """Whether a row that is longer than train.max_length loses its end, or is left out."""
+    """What happens to a row that is longer than `train.max_length`. With `cut` it loses its end.
+    With `drop` it is left out, so that every trained answer has its end. Pretraining has no such
+    rows."""
     copy_files: bool = Field(True, alias="copy")
-    """False pins local files where they are. Every worker must see them at the same path."""
+    """Whether local files, those of `train.inputs` included, are copied into the store. With
+    `false` they stay where they are. Every worker must then see them at the same path, and a file
+    that changes afterwards is refused. Files in archives are always copied."""
 
     @model_validator(mode="after")
     def _sources_agree(self) -> Self:
@@ -203,11 +264,15 @@ class Data(Source):
 
 class Tokenizer(Section):
     vocab_size: int | None = Field(None, ge=260)
-    """Trains a byte-level BPE of at most this size, never on held-out text. Default 65,536."""
+    """Trains a byte-level BPE tokenizer with at most this many tokens. A small corpus gives fewer.
+    It does not learn from the held-out parts. It can't be used with `from` or `model.from`.
+    Default: `65536`, if one is trained."""
     source: str | None = Field(None, alias="from")
-    """An existing tokenizer: a hub name, a folder or `recipe:NAME`."""
+    """An existing tokenizer: a name on the hub, a folder, or `recipe:NAME` for another recipe's. It
+    needs an EOS token, and a form that transformers can save as `tokenizer.json`. Default: that of
+    `model.from`."""
     revision: str | None = None
-    """The hub branch, tag or commit of `from`."""
+    """The branch, tag or commit of `from` on the hub. Default: the main branch."""
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:

@@ -37,26 +37,54 @@ def name_and_step(text: str) -> tuple[str, int]:
 
 class Model(Section):
     architecture: str | None = None
-    """A transformers causal LM type, with seeded random weights. Default with depth: nanochat."""
+    """A type of causal language model in transformers, such as `llama`, `qwen3` or `gpt2`. Its
+    weights are random, from `train.seed`. Default: `nanochat`, with `depth`."""
     config: dict[str, Any] = {}
-    """That architecture's configuration. Vocabulary and special tokens come from the tokenizer."""
+    """Keys of the architecture's config in transformers, such as `hidden_size`. They win over what
+    `depth` chose. An unknown key or an impossible shape is refused. The special tokens and
+    `vocab_size` come from the tokenizer, but you may raise `vocab_size` to pad the embeddings.
+    There are as many key-value heads as attention heads, unless you set them."""
     depth: Annotated[PositiveInt, at_most(MAX_LAYERS)] | None = None
-    """Sizes the model and its token budget from the number of layers."""
+    """Sizes a model with random weights from its number of layers, which may be up to 1,000. The
+    width is 64 times the depth, the MLP is four times as wide, and the context has 2,048 tokens.
+    There is about one attention head for every 128 of width. In pretraining, it also sets the
+    defaults for the batch, the steps, the optimizer and the learning rate."""
     source: str | None = Field(None, alias="from")
-    """Start from these weights: a hub name, a folder, `recipe:NAME` or `recipe:NAME@STEP`."""
+    """The trained weights to start from. It can't be used with `depth`, `architecture` or `config`.
+
+    - A name on the hub, or a folder, may hold a model, a PEFT adapter or a `Trainer` checkpoint.
+      Weights must be safetensors. It is taken as a folder if it is written as a path, or if its
+      first part exists in the project.
+    - `recipe:NAME` is another recipe's export, which is built first if it is missing.
+    - `recipe:NAME@STEP` is the model in that recipe's checkpoint of that step.
+    """
     revision: str | None = None
-    """The hub branch, tag or commit of `from`."""
+    """The branch, tag or commit of `from` on the hub. A model is fetched once, so a branch that
+    moves later rebuilds nothing. To follow it, name the new commit. Default: the main branch."""
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """How the weights are held. Arithmetic is bf16 wherever a GPU supports it."""
+    """The precision in which the weights are loaded. `bfloat16` halves the memory of frozen
+    weights, as under LoRA. Weights that learn keep a float32 copy either way, and a GPU that has
+    bfloat16 computes in it either way. If you write this key, the export has this precision.
+    Otherwise a pretrained model is exported in the precision that it came in."""
     attn_implementation: str | None = None
+    """How attention is computed: `eager`, `sdpa`, `flex_attention`, `flash_attention_2`,
+    `flash_attention_3`, `flash_attention_4`, or the name of a kernel on the hub. If it names a
+    FlashAttention that is not installed, a kernel from the hub may run in its place. Default:
+    `sdpa`, if the model has it."""
     trust_remote_code: bool = False
-    """Allows the Python code that comes with a pretrained model to run."""
+    """Lets the Python code that comes with a pretrained model run. It also applies to
+    `train.teacher`."""
     load_in_4bit: bool = False
-    """Holds the frozen weights in four bits while train.lora trains (QLoRA)."""
+    """Holds the frozen weights in four bits (NF4) while an adapter trains, which is known as QLoRA.
+    It needs `train.lora`, and a strategy that does not shard weights: `ddp`, `zero1` or `zero2`.
+    The `qlora` extra must be installed on the workers and where you run `weightline`."""
     copy_files: bool = Field(True, alias="copy")
-    """False pins a local folder where it is. Every worker must see it at the same path."""
+    """Whether the weights in a local folder are copied into the store. With `false` they stay where
+    they are, and every worker must see them at the same path. It also applies to `train.teacher`.
+    """
     command: Command | None = Field(None, exclude_if=is_unset)
-    """Writes an outside trainer's initial weights to `{output}`. Its own `{init}` is `from`."""
+    """A command of yours that writes the initial weights to `{output}`. In it, `{init}` is the
+    model that `from` names. It runs once, without GPUs, and needs `train.command`."""
 
     @model_validator(mode="after")
     def _random_or_pretrained(self) -> Self:

@@ -78,13 +78,46 @@ class Origin:
 
 class Recipe(Section):
     description: str | None = None
-    """Shown in Dagster and on the model card."""
+    """What the model is for, in your words. It is shown in Dagster and on the model card."""
     extends: str | None = None
-    """Another recipe, whose keys are taken first."""
+    """The name of another recipe, whose keys are taken first. Sections merge, lists are replaced,
+    and `null` removes an inherited key. A `sweep` is inherited only from a recipe whose name starts
+    with `_`. A chain may have 64 recipes."""
     data: Data | None = None
+    """What to train on, and what to hold out for validation.
+
+    Give exactly one of `files`, `hub`, `indexed` and `mixture`. A recipe that has `model.from`, and
+    neither `data` nor `train`, only evaluates that model. With `train.command`, `data` is optional.
+    """
     tokenizer: Tokenizer = Tokenizer()
+    """Which tokenizer to use, or how large a one to train.
+
+    Without this section, a recipe takes the tokenizer of `model.from`. If it starts from random
+    weights, it trains one on its data.
+    """
     model: Model
+    """The model to start from: trained weights, or a shape with random ones.
+
+    Give `from` for trained weights. For random ones, give `depth`, `architecture` or both. With
+    `train.command`, this section is optional.
+    """
     train: Train = Train()
+    """How to train: the objective, the length and the optimizer's settings.
+
+    Besides weightline's own keys, it takes those of the objective's trainer by their usual names,
+    such as `weight_decay`, `lr_scheduler_type` or `beta`. Those that weightline sets itself, such
+    as `per_device_train_batch_size`, `save_steps` and `output_dir`, are refused with the name of
+    their replacement.
+
+    Some of the trainer's keys have other defaults here:
+
+    - From random weights, they are `lr_scheduler_type: cosine`, `warmup_steps: 0.05`,
+      `weight_decay: 0.1` and `adam_beta2: 0.95`. A `warmup_steps` below 1 is a share of all steps.
+    - Pretraining with `model.depth` and without `lora` has `lr_scheduler_type: warmup_stable_decay`
+      instead, which decays linearly over the last 80% of the steps. It also has `optim: muon`,
+      except under DeepSpeed, which can't run Muon.
+    - `activation_checkpointing` is off until you set it, also where TRL has it on.
+    """
     checkpoints: CheckpointPolicy = CheckpointPolicy()
     compute: Compute = Compute()
     export: Export | bool | None = None

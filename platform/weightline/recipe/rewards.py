@@ -26,25 +26,30 @@ class Weighted(Section):
 
 class Cosine(Weighted):
     cosine_max_len: PositiveInt = 1000
-    """The characters at which an answer counts as longest."""
+    """The length, in characters, from which the value stops changing."""
     cosine_min_value_correct: float = 0.5
+    """The value of the longest right answer."""
     cosine_max_value_correct: float = 1.0
+    """The value of the shortest right answer."""
     cosine_min_value_wrong: float = 0.0
-    """For the shortest wrong answer."""
+    """The value of the shortest wrong answer."""
     cosine_max_value_wrong: float = -0.5
-    """For the longest wrong answer."""
+    """The value of the longest wrong answer."""
 
 
 class RepetitionPenalty(Weighted):
     repetition_n_grams: PositiveInt = 3
+    """The number of words in an n-gram."""
     repetition_max_penalty: float = Field(-1.0, le=0)
+    """The penalty, by which the share of repeats is multiplied."""
 
 
 class SoftOverlongPunishment(Weighted):
     max_completion_len: PositiveInt = 16384
-    """The tokens at which the punishment reaches -1."""
+    """The length, in tokens, at which the value reaches -1."""
     soft_punish_cache: NonNegativeInt = 4096
-    """It starts this many tokens earlier."""
+    """The value starts to fall this many tokens before `max_completion_len`. It may be at most
+    that, and the fall must start before `train.max_completion_length`."""
 
     @model_validator(mode="after")
     def _starts_within_the_completion(self) -> Self:
@@ -56,16 +61,23 @@ class SoftOverlongPunishment(Weighted):
 
 class CodeFormat(Weighted):
     code_language: str = "python"
-    """For rows without a `language` column."""
+    """The language of rows that have no `language`."""
 
 
 class Contest(Weighted):
     code_eval_test_batch_size: int = Field(1, ge=-1)
-    """Tests that run before weightline looks whether one has failed. -1 or 0: all."""
+    """How many tests run before weightline looks whether one has failed. -1 or 0 runs them all at
+    once. `cf_code` uses it only with `pass_fail`. Changing it rebuilds nothing."""
 
 
 class Codeforces(Contest):
     code_eval_scoring_mode: Literal["pass_fail", "partial", "weighted_sum"] = "weighted_sum"
+    """How a program that compiles is scored.
+
+    - `pass_fail` gives 1 if all tests pass, and otherwise 0.
+    - `partial` gives the share of tests that pass.
+    - `weighted_sum` gives the `pass_fail` value plus a tenth of that share.
+    """
 
 
 class Own(Weighted):
@@ -204,12 +216,17 @@ Rewards = Annotated[
 
 class Sandbox(Section):
     kind: Literal["piston", "e2b"]
+    """The service that runs the programs: your own Piston servers, or E2B. E2B needs the `e2b`
+    extra."""
     endpoints: Strings = []
-    """Piston's URLs, or `slurm` for the running jobs that are named piston-worker-PORT."""
+    """Piston's URLs, without a password or a query. `slurm` finds the running jobs that are named
+    `piston-worker-PORT`. It is required for `piston`, and refused for `e2b`."""
     concurrency: PositiveInt = 2
-    """Programs at once from each training process: per Piston endpoint, or in all for E2B."""
+    """How many programs each training process runs at once: on each Piston endpoint, or in all on
+    E2B."""
     template: str | None = None
-    """The E2B template to start."""
+    """Only for `e2b`: the template to start. It needs `python3`, and `g++` for C++. Default: E2B's
+    own."""
 
     @model_validator(mode="after")
     def _endpoints_suit_the_kind(self) -> Self:

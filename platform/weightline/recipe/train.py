@@ -38,13 +38,19 @@ class Lora(Section):
     model_config = ConfigDict(extra="allow")
 
     r: PositiveInt = 16
+    """The adapter's rank. A higher one can learn more, and takes more memory."""
     lora_alpha: PositiveFloat | None = None
-    """Default: twice r."""
+    """Scales the adapter's output, by `lora_alpha` / `r`. Default: twice `r`."""
     lora_dropout: float = Field(0.0, ge=0, lt=1)
+    """The dropout on the adapter's input. It does not apply to experts that transformers fuses into
+    one parameter."""
     target_modules: str | list[str] = "all-linear"
-    """Names of modules, or a pattern. Default: every linear layer but the output head."""
+    """The layers to adapt: a list of names, or a regular expression for their whole paths.
+    `all-linear` means the language model's linear layers and routed experts, without its routers
+    and output head. Vision and audio towers are never adapted. A name that the model does not have
+    is refused when the training starts."""
     modules_to_save: list[str] | None = None
-    """Modules that are trained whole, such as lm_head."""
+    """Modules that are trained whole beside the adapter, such as `[lm_head]`."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -175,49 +181,96 @@ class Train(Section):
     model_config = ConfigDict(extra="allow")
 
     objective: str = DEFAULT_OBJECTIVE
-    """What the model learns from, and how."""
+    """What the model learns from, and how. In brackets are the default learning rates from trained
+    weights, without and with `lora`."""
     max_length: int | None = Field(None, ge=2)
-    """Tokens per sequence. Default: 2,048, or the model's own limit if that is lower."""
+    """The most tokens in a sequence. A model with learned positions, such as `gpt2`, refuses more
+    than it has. In `grpo` it limits the prompt, and the completion comes on top. Other rows that
+    are longer are cut or dropped, as `data.long_rows` says. If it is unset and more than
+    `data.max_dropped` of a source's rows would be cut, the `dataset` stage fails and names a length
+    that fits. Default: `2048`, or what the model has room for if that is less."""
     global_batch_size: PositiveInt | None = None
-    """Sequences per optimizer step, on any number of GPUs. Default: 32, or from model.depth."""
+    """The sequences in one optimizer step, on any number of GPUs. It must be a multiple of the
+    number of processes. It counts pairs where the objective learns from pairs, and completions
+    where the model writes them. Default: `32`, or 524,288 tokens' worth in pretraining with
+    `model.depth`."""
     max_steps: PositiveInt | None = None
-    """Optimizer steps. Default: the token budget of model.depth, or else one epoch."""
+    """How many optimizer steps to train for. It wins over `num_train_epochs`. Default: one epoch,
+    or 20 tokens for each parameter in pretraining with `model.depth`."""
     num_train_epochs: PositiveFloat | None = None
-    """Passes over the data, where max_steps is not given."""
+    """How many passes to make over the data, where `max_steps` is not given. It may be a fraction.
+    """
     learning_rate: float | None = Field(None, ge=0)
-    """Default: by model.depth, or 1e-3 from random weights; else by objective and lora."""
+    """The learning rate at the peak of its schedule. Default: with `model.from`, as listed under
+    `objective`. Otherwise `1e-3`, or 0.1 / √width where pretraining with `model.depth` uses Muon.
+    """
     seed: int = Field(42, ge=0, lt=2**32)
-    """Seeds the initial weights, the order of samples and dropout."""
+    """Seeds the initial weights, the adapter, the order of samples and dropout."""
     eval_steps: PositiveInt | None = None
-    """Measure the validation loss this often while training."""
+    """Measures the validation loss at each multiple of this step, on up to 256 held-out sequences
+    in pretraining and 512 rows otherwise. It does not change the weights."""
     lora: Lora | None = None
-    """Trains a LoRA adapter, with PEFT's keys."""
+    """Trains a small LoRA adapter and leaves the model's own weights frozen. `lora: {}` takes the
+    defaults.
+
+    It works with every objective and strategy. The export is the merged model, with the adapter
+    beside it.
+
+    It also takes the other keys of PEFT's `LoraConfig`. `init_lora_weights` may only be `true`,
+    `false`, `gaussian` or `orthogonal`, because the other methods need data or change the frozen
+    weights. In a mixture of experts, `target_parameters: []` leaves the experts without adapters.
+    """
     packing: bool = False
-    """Fills each sequence with several rows, which don't see each other."""
+    """Fills each sequence with several whole rows, which don't see each other. It is refused for a
+    model that can't keep them apart, such as one with recurrent or convolutional layers."""
     assistant_only_loss: bool = True
-    """False also trains on prompts and on the other turns."""
+    """Trains only on the assistant's turns, or on the completion of a plain prompt. With `false`,
+    the prompts and the other turns are trained too."""
     eos_token: str | None = None
-    """The token that ends an assistant's turn. Default: the one that the template writes."""
+    """The token that ends an answer. It must be one token, and is refused if the chat template
+    writes another. If the tokenizer lacks it and it is in angle or square brackets, it is added.
+    Default: the one that the template writes, else EOS."""
     rewards: Rewards = {}
-    """Each reward's name, or `file.py:function`, with its weight."""
+    """The rewards whose weighted sum the model learns to raise.
+
+    Give each its weight, as in `accuracy: 1.0`. To change a reward's settings, write a section, as
+    in `cosine: {weight: 0.5, cosine_max_len: 2000}`. There, `weight` is 1 unless you set it. `null`
+    drops a reward of the recipe that you extend. A reward that gives no value for a completion is
+    left out of its sum.
+    """
     sandbox: Sandbox | None = None
-    """Where code rewards run generated code."""
+    """Where the rewards `code`, `binary_code`, `ioi_code` and `cf_code` run the programs that the
+    model writes.
+
+    Changing it rebuilds nothing. Its credentials come from the variable `PISTON_API_KEY` or
+    `E2B_API_KEY`, so name that in the cluster's `secrets`.
+    """
     teacher: str | None = Field(None, exclude_if=is_unset)
-    """The model to learn from: a hub name, a folder or `recipe:NAME`."""
+    """The frozen model to learn from: a name on the hub, a folder or `recipe:NAME`. It is required.
+    Each of the student's token ids must mean the same to the teacher."""
     teacher_revision: str | None = Field(None, exclude_if=is_unset)
-    """The hub branch, tag or commit of `teacher`."""
+    """The branch, tag or commit of `teacher` on the hub. Default: the main branch."""
     command: Command | None = Field(None, exclude_if=is_unset)
-    """An outside trainer, with placeholders such as `{data}` and `{output}`."""
+    """Runs a trainer of your own in place of weightline's. Give a line of text or a list of words,
+    with placeholders such as `{data}`, `{init}` and `{output}`. Every key of `train` is a
+    placeholder too, including any that you add. What it leaves in `{output}` is kept as the
+    weights. It can't be used with `lora`, `rewards`, `sandbox` or `teacher`."""
     adapter: str | None = Field(None, exclude_if=is_unset)
-    """Reads the command's checkpoints and log, for curves, uploads and recovery."""
+    """Tells weightline how to read the checkpoints and the log of `command`, which gives curves,
+    stored checkpoints and recovery. Without one, a restart begins from nothing."""
     source: str | None = Field(None, exclude_if=is_unset)
-    """The folder that the command runs in. It travels through the store."""
+    """The folder that `command` runs in. It travels to the workers through the store, without its
+    hidden files. An edit in it starts a new training."""
     inputs: dict[str, str] = Field({}, exclude_if=is_unset)
-    """Paths or URLs by name. Each is pinned, and becomes the placeholder of that name."""
+    """Further files for `command`, as paths, globs or URLs by name. Each name becomes a
+    placeholder. A change in the files starts a new training."""
     arguments: Words = Field([], exclude_if=is_unset)
-    """The command's last words. What follows `--` on the command line is added to them."""
+    """The last words of `command`. What follows `--` on weightline's command line is added to them.
+    """
     launch: Literal["process", "node"] | None = Field(None, exclude_if=is_unset)
-    """Start the command once per process, or per node. Default: node for launchers."""
+    """Whether `command` is started once for each process, with the variables that torchrun would
+    set, or once on each node. A shell script that calls a launcher needs `node`. Default: `node`
+    for `torchrun`, `accelerate`, `deepspeed` and `mpirun`, else `process`."""
 
     @field_validator("objective")
     @classmethod

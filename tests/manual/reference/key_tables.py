@@ -17,7 +17,7 @@ _NAMES = {"string": "text", "integer": "whole number", "boolean": "`true` or `fa
 _UNITS = {"90s": "duration", "64Gi": "size"}
 """By the first example of `Seconds` and `Bytes`."""
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-_DEFAULT = re.compile(r"(.*?)\s*\bDefault: (.*?)\.?", flags=re.DOTALL)
+_DEFAULT = re.compile(r"(.*?)\s*\bDefault:\s+(.*?)\.?", flags=re.DOTALL)
 
 
 @dataclass(frozen=True)

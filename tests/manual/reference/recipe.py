@@ -2,6 +2,7 @@
 
 from manual.reference import key_tables
 from weightline.engine.schema import recipe_schema
+from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.train import Train
 
 _START = """\
@@ -11,8 +12,9 @@ _START = """\
 
 This page lists every key of a recipe. [Recipes](../recipes.md) shows how to write one.
 
-- A key whose default is blank is optional. `null` means the same as leaving a key out.
-- "Text or list" is one value, or a list of several. A "mapping" has names of your choice.
+- A key whose default is blank is optional. `null` gives any key its default.
+- "Text or list" is one value, or a list of several.
+- A section has the keys that its table lists. A mapping has names of your choice.
 - A duration has a unit: `90s`, `15m`, `1h30m`, `7d` or `2w`.
 - A size has a unit too. `500GB` and `2G` count in thousands, and `64Gi` in 1024s.
 - Relative paths start at the project's folder.
@@ -59,7 +61,18 @@ def page() -> str:
         heading: f"See also: {', '.join(f'[{title}](../{to})' for title, to in pages.items())}."
         for heading, pages in _PAGES.items()
     }
+    see["train"] = f"{_trainers()}\n\n{see['train']}"
     return _START + key_tables.markdown(key_tables.tables(_own_keys()), see)
+
+
+def _trainers() -> str:
+    rows = (
+        f"| `{name}` | `{each.config_class.partition('.')[0]}` "
+        f"| `{each.config_class.rpartition('.')[2]}` |"
+        for name, each in OBJECTIVES.items()
+    )
+    lead = "The trainer's keys are the fields of these classes, which their libraries document:"
+    return "\n".join([lead, "", "| objective | library | class |", "| --- | --- | --- |", *rows])
 
 
 def _own_keys() -> key_tables.Schema:

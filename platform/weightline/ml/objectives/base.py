@@ -43,6 +43,8 @@ class Additions(NamedTuple):
 class Objective(ObjectiveSpec, ABC):
     title: ClassVar[str]
     """What the report calls it."""
+    summary: ClassVar[str]
+    """Goes on from its name, in the description of `train.objective`."""
     rows: ClassVar[RowFormat | None]
     """None unless it `reads_rows`."""
     results: ClassVar[Mapping[str, Result]] = {}

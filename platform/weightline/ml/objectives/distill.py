@@ -49,6 +49,7 @@ _INSTEAD = {
 class Distill(Objective):
     name = "distill"
     title = "Distillation"
+    summary = "learns to predict each token of an answer as `teacher` does"
     config_class = "trl.experimental.gkd.gkd_config.GKDConfig"
     config_bases = ("trl.trainer.sft_config.SFTConfig",)
     own_keys = ("teacher", "teacher_revision", "assistant_only_loss", "eos_token")

@@ -18,6 +18,7 @@ from weightline.store.manifest import Metrics
 class Dpo(Objective):
     name = "dpo"
     title = "DPO"
+    summary = "learns to prefer the chosen answer of a pair to the rejected one"
     config_class = "trl.trainer.dpo_config.DPOConfig"
     own_keys = ("eos_token",)
     own_columns = tuple(SIDES)

@@ -141,6 +141,7 @@ class Prompts(RowFormat):
 class Grpo(Objective):
     name = "grpo"
     title = "GRPO"
+    summary = "writes answers itself, and learns from their `rewards`"
     config_class = "trl.trainer.grpo_config.GRPOConfig"
     own_keys = ("eos_token", "rewards", "sandbox")
     needed_keys: ClassVar = {"rewards": "Name at least one, as in {accuracy: 1.0}."}

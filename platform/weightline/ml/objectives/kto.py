@@ -109,6 +109,7 @@ class LabelledAnswers(RowFormat):
 class Kto(Objective):
     name = "kto"
     title = "KTO"
+    summary = "learns from single answers that are labelled true or false, in batches of at least 2"
     config_class = "trl.trainer.kto_config.KTOConfig"
     own_keys = ("eos_token",)
     own_columns = ("label",)

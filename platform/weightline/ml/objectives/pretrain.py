@@ -17,6 +17,7 @@ _VALIDATION_WINDOWS = 256
 class Pretrain(Objective):
     name = "pretrain"
     title = "Pretraining"
+    summary = "learns to predict the next token of plain text"
     config_class = "transformers.training_args.TrainingArguments"
     learning_rates = LearningRates(whole_model=5e-5, lora=5e-4)
     reads_rows = False

@@ -43,6 +43,7 @@ class WholePairs(Pairs):
 class Reward(Objective):
     name = "reward"
     title = "Reward model"
+    summary = "learns to score the chosen answer of a pair above the rejected one"
     config_class = "trl.trainer.reward_config.RewardConfig"
     own_keys = ("eos_token",)
     own_columns = tuple(SIDES)

@@ -16,6 +16,7 @@ from weightline.recipe.objective import LearningRates
 class Sft(Objective):
     name = "sft"
     title = "Supervised fine-tuning"
+    summary = "learns the answers in conversations or examples"
     config_class = "trl.trainer.sft_config.SFTConfig"
     own_keys = ("packing", "assistant_only_loss", "eos_token")
     learning_rates = LearningRates(whole_model=2e-5, lora=2e-4)
