@@ -27,29 +27,50 @@ def _catalog_and_schema(place: str) -> str:
 
 class MlflowNames(Section):
     experiment: Annotated[str, Field(min_length=1, max_length=500)] | None = None
-    """Default: the project's folder's name. On Databricks, a path that starts at your home."""
+    """The name of the MLflow experiment. On Databricks it is a path in the workspace, whose folder
+    must exist. Without a leading `/`, that path starts at `/Users/YOU/`. Default: the name of the
+    project's folder."""
     models_in: Annotated[str, AfterValidator(_catalog_and_schema)] | None = None
-    """On Databricks, the CATALOG.SCHEMA of Unity Catalog that gets the releases."""
+    """On Databricks, the catalog and schema of Unity Catalog that get the releases, as in
+    `main.language_models`. A recipe with `release` needs it there. Other servers ignore it."""
 
 
 class Settings(Section):
     project: Annotated[str, AfterValidator(checked_name)] | None = None
-    """Folders with the same name here are one project to a store. `doctor` shows the default."""
+    """The project's name in the store, of up to 100 letters, digits, `.`, `_` and `-`. Clones, CI
+    and a deployment with the same name share their history and releases. If the folder has run
+    already, write the name that `weightline doctor` shows. Default: derived from the git remote,
+    else from the host and the folder's path, and then remembered."""
     store: str = ".weightline/store"
-    """A folder, or an s3:// or gs:// prefix."""
+    """Where artifacts, checkpoints and records are kept: a folder, `s3://BUCKET/PREFIX` or
+    `gs://BUCKET/PREFIX`. Every cluster's workers must be able to reach it."""
     storage_options: dict[str, Any] = {}
-    """Passed to fsspec. The usual credential chains work without it."""
+    """Options for the store's fsspec file system, which is s3fs or gcsfs. They also apply to source
+    files in a bucket of the same protocol. `AWS_ENDPOINT_URL` and the usual credential chains work
+    without them."""
     tracking: str | None = None
-    """An MLflow URI. Default: MLFLOW_TRACKING_URI, else sqlite:///.weightline/mlflow.db."""
+    """Where MLflow is: a server's URL, a database's URI, `databricks` or `databricks://PROFILE`.
+    Default: `MLFLOW_TRACKING_URI`, else `sqlite:///.weightline/mlflow.db`."""
     mlflow: MlflowNames = MlflowNames()
     """Where in MLflow the runs and the released models go."""
     also_track: AlsoTrack = AlsoTrack()
-    """Other trackers that get each training's curves and results."""
+    """Mirrors: trackers besides MLflow that get each training's curves, results and scores.
+
+    `NAME: {}` turns one on with its defaults. Each needs the extra of its name, as in
+    `pip install '.[wandb]'`, on the machine that runs the recipe. Workers don't need it.
+    """
     notify: SecretStr | None = None
-    """A webhook's URL. It gets a JSON post when a run finishes, fails or stalls."""
+    """The URL of a webhook, such as Slack's. It gets a JSON post when a run finishes, fails, misses
+    a gate or stalls. An empty value turns it off, so you can write `${SLACK_WEBHOOK:-}`.
+    `user:password@` in the URL is sent as basic authentication."""
     default_cluster: str = "local"
+    """The cluster for recipes that have no `compute.cluster`."""
     clusters: dict[str, Annotated[ClusterSettings, BeforeValidator(cluster_settings)]] = {}
-    """By name. `local` always exists."""
+    """The places where jobs can run, each under a name of your choice.
+
+    A cluster called `local` always exists. Every cluster takes the keys below, and those of its
+    kind.
+    """
 
     @classmethod
     def load(cls, document: Document) -> Self:

@@ -12,17 +12,22 @@ SHARE_FOR_SAVES = 0.02
 
 class CheckpointPolicy(Section):
     every_steps: PositiveInt | None = None
-    """Save at each multiple of this step. The last step is always saved."""
+    """Save a checkpoint at each multiple of this step."""
     every_minutes: PositiveFloat | None = None
-    """Save when this long has passed since the last save. Default without every_steps: 15, or
-    longer if saves would take over 2% of the time."""
+    """Save a checkpoint when this many minutes have passed since the last save. It has no effect on
+    a `train.command`. Default: none with `every_steps`; otherwise 15, or more if saving would take
+    over 2% of the time."""
     keep_last: PositiveInt = 2
+    """Keep this many of the newest checkpoints."""
     keep_best: NonNegativeInt = 0
-    """Also keep this many with the lowest validation loss, which is then measured at each save."""
+    """Also keep this many checkpoints with the lowest validation loss, which is then measured at
+    each save."""
     keep_every: PositiveInt | None = None
-    """Also save and keep each multiple of this step."""
+    """Also save a checkpoint at each multiple of this step, and keep it."""
     keep_after_finish: NonNegativeInt | None = None
-    """Takes the place of keep_last once the training has finished."""
+    """How many of the newest checkpoints to keep once the training has finished. It may be 0.
+    Setting it also lets go of the checkpoint that is kept for a longer training to go on from.
+    Default: `keep_last`."""
 
     def seconds_between_saves(self, pause_seconds: float) -> float:
         """`pause_seconds` is how long the last save held the training up."""

@@ -88,8 +88,17 @@ def is_unset(value: Any) -> bool:
 
 class Export(Section):
     command: Command | None = None
-    """Converts `{weights}` into a Hugging Face model in `{output}`."""
+    """A command that converts what `train.command` wrote into a transformers model with safetensors
+    weights. It reads `{weights}`, or their last `{checkpoint}`, and writes to `{output}`. It runs
+    once, on one node without GPUs. Only with `train.command`."""
     source: str | None = None
-    """The folder that the command runs in. Default: train.source."""
+    """The folder that `command` runs in. With a folder of its own, editing the converter trains
+    nothing again. Default: `train.source`."""
     gguf: GgufTypes = []
-    """The types of GGUF file to make for llama.cpp, such as q8_0, q4_k_m and f16."""
+    """The types of GGUF file to make for llama.cpp, Ollama and LM Studio, such as `[q8_0, q4_k_m]`.
+    Case and order don't matter. llama.cpp must be installed, and the tokenizer must be a published
+    one.
+
+    The types are `f32`, `bf16`, `f16`, `q8_0`, `q6_k`, `q5_k_m`, `q5_k_s`, `q5_1`, `q5_0`,
+    `q4_k_m`, `q4_k_s`, `q4_1`, `q4_0`, `iq4_nl`, `iq4_xs`, `q3_k_l`, `q3_k_m`, `q3_k_s` and `q2_k`.
+    """

@@ -17,15 +17,20 @@ from weightline.recipe.section import Bytes, Seconds, Section, Variables, at_mos
 
 class Vllm(Section):
     nodes: NonNegativeInt = 0
-    """Nodes for a server, in addition to compute.nodes. 0: inside the trainers' processes."""
+    """Where vLLM runs. With 0 it runs inside each training process and shares its GPU. With 1 it
+    runs as a server on one further node, in addition to `compute.nodes`. More are refused."""
     tensor_parallel: PositiveInt = 1
-    """GPUs that share one copy of the model."""
+    """How many GPUs share one copy of the model. Without a server, it must divide the number of
+    training processes."""
     data_parallel: PositiveInt = 1
-    """Copies of the model on the server."""
+    """How many copies of the model the server holds. More than 1 is only for a mixture of experts.
+    `tensor_parallel` times `data_parallel` must not exceed a node's GPUs."""
     image: str | None = None
-    """The server's container image, on a cluster that runs images. Default: the trainers'."""
+    """The server's container image, on a cluster that runs images. It needs vLLM and the same
+    weightline. Only with `nodes: 1`. Default: the workers' image."""
     python: str | None = None
-    """The Python that has vLLM, for the server. Default: the one that runs weightline there."""
+    """The Python interpreter that starts the server, and so has vLLM. With `image`, it also needs
+    weightline. Only with `nodes: 1`. Default: the workers' interpreter."""
 
 
 AUTO_STRATEGY = "auto"
@@ -60,32 +65,53 @@ class JobSettings(Section):
     """Where a stage's job runs, on how much, and for how long."""
 
     cluster: str | None = None
-    """A cluster from weightline.yaml. Default: its default_cluster."""
+    """The name of the cluster to run on, from `weightline.yaml`. `--cluster` overrides it. Default:
+    `default_cluster` of `weightline.yaml`."""
     nodes: Annotated[PositiveInt, at_most(MAX_NODES)] = 1
+    """How many machines train and evaluate, at most 10,000. On a local cluster, each node is a
+    separate group of processes on this machine."""
     gpus_per_node: Annotated[NonNegativeInt, at_most(MAX_PER_NODE)] | None = None
-    """Default on a local cluster: all that are visible."""
+    """How many GPUs each node uses for training and evaluation. 0 runs them on CPUs. Default: on
+    `local` and `docker`, all that are visible; on `vertex`, the fewest that a machine with the
+    cluster's `gpu` has, or 0 without one; elsewhere 1."""
     processes_per_node: Annotated[PositiveInt, at_most(MAX_PER_NODE)] | None = None
-    """Default: one per GPU, or 1."""
+    """How many worker processes each node runs. With GPUs, there may be at most one for each GPU.
+    Default: one for each GPU, or 1 without GPUs."""
     cpus: PositiveInt | None = None
-    """Cores per node, which its processes share as threads. Default: derived."""
+    """How many cores each node asks for. If you set it, the node's processes also divide that many
+    threads among them. Default: estimated for each stage."""
     memory: Bytes | None = None
-    """Per node, such as 64Gi. Default: derived."""
+    """How much host memory each node asks for, such as `64Gi`. If you set it, it is a hard limit on
+    Kubernetes and Docker. A local cluster does not limit it. Default: estimated for each stage."""
     disk: Bytes | None = None
-    """Scratch space per node, such as 500GB. Default: derived."""
+    """How much scratch disk each node asks for, such as `500GB`. Local and Docker clusters do not
+    limit it. Default: estimated for each stage."""
     env: Variables = {}
-    """Environment variables for the workers. Those that your own code may read are keyed."""
+    """Environment variables for the workers, besides those of the cluster.
+
+    Your own code, such as a command or a reward, may read any of them. So if you change one, the
+    stages that run such code are built again. Secrets and well-known machine settings, such as
+    `NCCL_*` or `HF_HOME`, rebuild nothing.
+    """
     retries: NonNegativeInt = 2
-    """Restarts after a crash or a stall. Pre-emptions are free while training makes progress."""
+    """How many times a job is restarted after a crash or a stall. A pre-emption uses up no retry as
+    long as the training makes progress."""
     time_limit: Seconds | None = None
-    """The longest that one job runs. It then saves, and a new job goes on."""
+    """The longest that one job may run. The training then saves a checkpoint and goes on in a new
+    job, so this does not limit its total time. Default: the cluster's own limit, if it has one."""
     stall_timeout: Seconds = 900.0
-    """Restart the workers after this long without progress."""
+    """Restart the workers after this long without progress. Steps, batches, transfers and the
+    reading or writing of files count as progress. Printed output does not."""
     startup_timeout: Seconds = 1800.0
-    """The same, from the workers' start to their first progress. Queueing does not count."""
+    """Takes the place of `stall_timeout` from the workers' start until their first step or batch.
+    Time in the cluster's queue does not count."""
     grace_period: Seconds | None = None
-    """How long workers get to save and upload when they are asked to stop. Default: derived."""
+    """How long workers get to finish their step, save and upload when they are asked to stop.
+    Default: estimated for a training, from `2m` to `1h`; `2m` for other stages."""
     queue_timeout: Seconds | None = None
-    """Give up on a job that has waited this long for its machines. Default: wait."""
+    """Give up on a job that has waited this long for its machines. The time adds up over attempts
+    that got only some of their machines. Without this key, a job waits for as long as it takes, and
+    `retries` limits such attempts."""
 
     @model_validator(mode="after")
     def _env_can_be_set(self) -> Self:
@@ -97,18 +123,39 @@ class Compute(JobSettings):
     strategy: Annotated[str, AfterValidator(_strategy_or_file)] = Field(
         "ddp", examples=list(STRATEGIES)
     )
-    """How the model is spread over the processes: auto, a name, or a DeepSpeed JSON file."""
+    """How the model and its optimizer are spread over the processes.
+
+    `ddp` gives each process a whole copy. `fsdp` shards it over all processes, and `hsdp` within
+    each node. `zero1`, `zero2`, `zero3` and `zero3-offload` use DeepSpeed, as does the path of a
+    DeepSpeed `.json` file. `auto` takes the fastest of `ddp`, `hsdp` and `fsdp` that fits.
+    """
     micro_batch_size: Annotated[
         PositiveInt | None,
         BeforeValidator(_auto_is_unset, json_schema_input_type=PositiveInt | Literal["auto"]),
     ] = None
-    """Sequences per process and forward pass; auto fills a known GPU. Halved if memory runs out."""
+    """How many sequences each process takes in one forward pass. Gradient accumulation makes up the
+    rest of `train.global_batch_size`. It is halved if memory runs out.
+
+    `auto` takes the most that fill 90% of a known GPU. On CPUs or an unknown GPU, it takes the most
+    within 16,384 tokens. Default: `auto`.
+    """
     max_cost: PositiveFloat | None = None
-    """The training saves and stops once all its attempts together have cost this much."""
+    """The most that the training may cost, over all its attempts and runs. At this limit it saves
+    and stops, and `run` exits with 1. Saving adds a little to the cost. The cluster needs a
+    `price_per_gpu_hour`."""
     stages: dict[str, JobSettings] = {}
-    """Another size or cluster for single stages, by their names."""
+    """Other settings for single stages, by the stage's name, as in
+    `dataset: {cluster: cpu-pool, cpus: 64}`.
+
+    A stage's `env` adds to the recipe's, and its other keys replace the recipe's. Only `weights`
+    and `evaluation` can have GPUs. `dataset` can have several `nodes` when it tokenizes a
+    pretraining corpus. A stage that is no job, such as `report`, can't be named.
+    """
     vllm: Vllm | None = None
-    """Generates a training's completions with vLLM, beside the trainers or on its own node."""
+    """For `grpo`: generate the completions with vLLM, which needs GPUs.
+
+    `vllm: {}` runs it inside the training processes, and `vllm: {nodes: 1}` on a server of its own.
+    """
 
     def for_stage(self, stage: str) -> Self:
         own = self.stages.get(stage, JobSettings())

@@ -33,18 +33,23 @@ _COLUMNS = [*(key for key in COLUMNS if key != "text"), "chosen", "rejected"]
 
 class Judge(Section):
     url: str
-    """Of an endpoint with OpenAI's API, such as http://localhost:8000/v1."""
+    """The address of an endpoint with OpenAI's chat API, such as `http://localhost:8000/v1`. The
+    workers must be able to reach it. It may hold no password or query: put the key in the variable
+    `JUDGE_API_KEY`, and list that in the cluster's `secrets`."""
     model: str = Field(min_length=1)
+    """The judge's name at that endpoint. Stored verdicts are reused for the same `model` and
+    `rubric`, whatever the `url`, so give another judge another name."""
     rubric: str = Field(
         "Pass if the answer is correct and answers the question. Where an expected answer is "
         "given, it must agree with that in substance. Wording and length don't matter.",
         min_length=1,
     )
-    """When an answer passes."""
+    """Tells the judge when an answer passes."""
     concurrency: int = Field(4, ge=1, le=256)
-    """Requests at once."""
+    """How many requests are sent at once."""
     max_unread: float = Field(0.05, ge=0, lt=1)
-    """The share of verdicts that may be unreadable before the stage fails."""
+    """The share of verdicts that may be unreadable. Those items are left out of the score. If there
+    are more, the stage fails."""
 
     @model_validator(mode="after")
     def _url_is_plain(self) -> Self:
@@ -63,30 +68,69 @@ class Judge(Section):
 
 class EvaluationTask(Section):
     type: TaskType
+    """What the task's rows hold, and how they are scored.
+
+    `answer` asks the model each question, and marks what it says with `score`.
+
+    `multiple_choice` has rows of `query`, `choices` and `gold`, which counts from 0. The model is
+    right if the gold choice has the lowest mean loss.
+
+    `schema` has rows of `context_options`, `continuation` and `gold`. The model is right if the
+    gold context gives the continuation the lowest mean loss.
+
+    `language_modeling` has rows of `context` and `continuation`, or of `text`, which is split at
+    its last space. The model is right if each token of the continuation is its likeliest.
+
+    `bits_per_byte` measures the loss on further held-out text: plain text, or rows of `text`.
+
+    `lm_eval` runs the task or group of this name in lm-evaluation-harness. It needs the extra
+    `harness`.
+    """
     files: Strings = []
-    """A path, folder or glob, or a list of them. `lm_eval` needs none for the harness's tasks."""
+    """The files that hold the task's rows, in UTF-8: a local path, folder or glob, or a list of
+    them. Every type but `lm_eval` needs it. For `lm_eval`, it names a folder in the project with
+    the YAML, code and data of a task of your own."""
     sheet: SheetName | None = Field(None, exclude_if=is_unset)
-    """The sheet to read, in workbooks that have several."""
+    """The sheet to read, if a workbook has several. Not for `lm_eval`."""
     shots: NonNegativeInt | None = None
-    """How many solved items come before each question."""
+    """How many solved items come before each question. Not for `answer` or `bits_per_byte`.
+    Default: 0; for `lm_eval`, the task's own number."""
     delimiter: str = " "
-    """What stands between a question and its answer."""
+    """For `multiple_choice`, `schema` and `language_modeling`: the text between a question and its
+    answer. If the answers begin with a space, set it to `""`, or the task is refused."""
     baseline: float | None = Field(None, ge=0, lt=100)
-    """What guessing scores: 25 is a percentage, and 0.25 a share. By default, worked out."""
+    """For `multiple_choice`, `schema` and `language_modeling`: what guessing would score, which the
+    metric `core` counts as zero. From 1 up it is a percentage, and below 1 a share, so `25` is
+    `0.25`. Default: 1 / the number of options; 0 for `language_modeling`."""
     limit: PositiveInt | None = None
-    """Score at most this many items."""
+    """Score at most this many items. They are a fixed random sample, except that `bits_per_byte`
+    takes the first documents, and `lm_eval` passes the limit to the harness. Default:
+    `evaluate.limit`, else all."""
     metrics: Strings = Field(["acc"], min_length=1)
-    """For `lm_eval`: which of the task's metrics to keep."""
+    """For `lm_eval`: which metrics to keep, by the harness's names. `acc` becomes `TASK.accuracy`.
+    If the task has several filters, the first counts. To choose another, write its name after a
+    comma, as in `"exact_match,flexible-extract"`."""
     chat_template: bool | None = Field(None, exclude_if=lambda value: value is None)
-    """For `lm_eval`: `false` asks a chat model in plain text."""
+    """For `lm_eval`: whether to ask the model under its chat template and system prompt. `false`
+    asks in plain text, as many published figures do. Set that for a base model that comes with a
+    template. Default: `true` for a chat model."""
     score: str | None = Field(None, exclude_if=is_unset)
-    """For `answer`: exact (default), contains, f1, number, tool_call, judge, or FILE.py:NAME."""
+    """For `answer`: how an answer is marked.
+
+    `exact` wants the expected text, and `contains` wants its words in a row. `f1` measures the
+    words that both share. These three ignore case and white space. `number` compares the final
+    numbers, and `tool_call` the calls' names and arguments. `judge` asks another model.
+    `FILE.py:NAME` calls a function of yours. Default: `exact`.
+    """
     judge: Judge | None = Field(None, exclude_if=is_unset)
-    """For `score: judge`."""
+    """The model that marks the answers. It is required with `score: judge`, and refused without."""
     columns: dict[str, str] = Field({}, exclude_if=is_unset)
-    """For `answer`: what the columns are called, as in `data.columns`."""
+    """For `answer`: what your columns are called, as in `{question: Frage, answer: Antwort}`. Its
+    keys are `prompt`, `completion`, `question`, `answer`, `instruction`, `input`, `output`,
+    `system`, `messages`, `tools`, `chosen` and `rejected`."""
     max_new_tokens: PositiveInt | None = Field(None, exclude_if=is_unset)
-    """For `answer`: the longest one, with its reasoning. Default: 512."""
+    """For `answer`: the most tokens that an answer may have, with its reasoning. An answer that is
+    cut off is scored as it stands. Default: 512."""
 
     @property
     def has_own_scorer(self) -> bool:
@@ -128,21 +172,34 @@ class EvaluationTask(Section):
 
 class Evaluate(Section):
     prompts: Strings = []
-    """The model continues each of these, greedily."""
+    """The prompts for the report's samples. The model continues or answers each one, always
+    choosing its likeliest token. Default: two places in the held-out text; after post-training, the
+    first three held-out rows."""
     max_new_tokens: PositiveInt = 64
-    """The length of each sample."""
+    """The most tokens that each sample may have. A task of type `answer` has its own limit."""
     tasks: dict[str, EvaluationTask] = {}
-    """By name, which begins the names of the task's metrics."""
+    """The tasks to score, each under a name of your choice.
+
+    The name begins the names of the task's metrics, as in `faq.accuracy`. It may hold up to 100
+    letters, digits, `_` and `-`. A key that has no meaning for the task's `type` is refused.
+    """
     bundle: str | None = None
-    """The folder of a CORE bundle, such as nanochat's `eval_bundle`."""
+    """The folder of a CORE bundle, such as nanochat's `eval_bundle`. It holds `core.yaml`,
+    `eval_meta_data.csv` and `eval_data/`. Each of its tasks is scored, and the metric `core` then
+    covers only those."""
     limit: PositiveInt | None = None
-    """Score at most this many items of each task that has no limit of its own."""
+    """Score at most this many items of each task that has no `limit` of its own. Default: all."""
     every_steps: PositiveInt | None = Field(None, exclude=True)  # It changes no artifact.
-    """Also score the checkpoint of each multiple of this step, while the training goes on."""
+    """Also evaluate the checkpoint at each multiple of this step, while the training goes on. The
+    scores become curves in MLflow. It changes no weights, and can't be used with `train.command` or
+    `evaluate.command`."""
     command: Command | None = Field(None, exclude_if=is_unset)
-    """Evaluates in weightline's place, and writes its figures to `{output}/metrics.json`."""
+    """A command that evaluates the model in weightline's place. It reads `{weights}`,
+    `{checkpoint}` or `{export}`, and writes numbers to `{output}/metrics.json`. It runs once, on
+    one node. It can't be used with `tasks`, `bundle` or `release.no_worse_than`."""
     source: str | None = Field(None, exclude_if=is_unset)
-    """The folder that the command runs in. Default: train.source."""
+    """The folder that `command` runs in. With a folder of its own, editing the evaluation trains
+    nothing again. Default: `train.source`."""
 
     @model_validator(mode="after")
     def _names_are_plain(self) -> Self:

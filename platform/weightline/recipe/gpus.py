@@ -15,11 +15,12 @@ _HBM, _GDDR_WITH_ECC = 0.985 * 2**30, 0.925 * 2**30
 
 class GpuSpecs(Section):
     memory: Bytes | None = None
-    """What a program can use of one GPU, such as 48GB."""
+    """How much of one GPU's memory a program can use, such as `48GB`. Default: that of `gpu`."""
     tflops: PositiveFloat | None = None
-    """Its dense bf16 peak, in 10^12 FLOP/s. A figure "with sparsity" is twice that."""
+    """The GPU's peak speed for dense bf16, in TFLOP/s. If the maker's figure is "with sparsity",
+    halve it. Default: that of `gpu`."""
     utilization: float = Field(DEFAULT_UTILIZATION, gt=0, le=1)
-    """The share of that peak that a plan assumes until a training has been measured."""
+    """The share of that peak that `plan` assumes until a training has been measured."""
 
 
 @dataclass(frozen=True)

@@ -33,21 +33,30 @@ def _require_day(value: Any) -> date:
 
 class Partitions(Section):
     every: Literal["day", "week", "month"] | None = None
-    """A partition's key is its first day, as in 2026-03-01. Weeks begin on the day of `start`."""
+    """The period that each partition covers. A partition's key is its first day, as in
+    `2026-03-01`. It can be built once it has ended."""
     start: Annotated[date, BeforeValidator(_require_day)] | None = None
-    """The first day of the first partition."""
+    """The first day of the first partition, as in `2026-01-01`. Weeks begin on this day's weekday.
+    For months, it must be the 1st."""
     timezone: str = "UTC"
-    """Where its days begin and end. Unset, it is the schedule's, or else the parent recipe's."""
+    """The time zone in which the days begin and end, such as `Europe/Paris`. Default: that of
+    `schedule`, else that of the recipe that it starts from, else `UTC`."""
     names: Strings = []
-    """Partitions by name and in this order, in place of `every` and `start`."""
+    """Partitions by name and in this order, in place of `every`, `start` and `timezone`. A name has
+    up to 64 letters and digits, with `_`, `-` or a single `.` between them."""
     window: PositiveInt = 1
-    """Train on this many partitions: its own, and those just before it."""
+    """How many partitions' files each model trains on: its own, and those just before it."""
     continue_from: Literal["previous", "released"] | None = None
-    """Start from the weights of the partition before, or of the last one that was released."""
+    """Start from an earlier partition's weights. `previous` takes the partition before, which must
+    have been built. `released` takes the nearest earlier one that was released and not rolled back,
+    or `model` if there is none. The optimizer and the learning-rate schedule begin anew. Without
+    this key, every partition starts from `model`."""
     if_empty: Literal["fail", "skip"] = "fail"
-    """What becomes of a partition that has no files."""
+    """What happens to a partition that has no training files. `fail` makes that an error. With
+    `skip`, the run says so and succeeds, and windows and later partitions pass over it."""
     freeze_after: Seconds | None = None
-    """This long after its end, a built partition is no longer made stale by late files or edits."""
+    """How long after its end a trained partition is frozen, such as `14d`. Late files and edits to
+    the recipe then no longer rebuild it. Not with `names`."""
 
     @model_validator(mode="after")
     def _by_time_or_by_name(self) -> Self:

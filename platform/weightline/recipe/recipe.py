@@ -119,15 +119,58 @@ class Recipe(Section):
     - `activation_checkpointing` is off until you set it, also where TRL has it on.
     """
     checkpoints: CheckpointPolicy = CheckpointPolicy()
+    """When a training saves checkpoints, and which of them are kept.
+
+    The last step is always saved. A checkpoint that no key here keeps is deleted, unless it is
+    still needed, as when another recipe starts from it. Changing this section trains nothing again.
+    """
     compute: Compute = Compute()
+    """Where the recipe's jobs run, on how many machines, and for how long.
+
+    The stages `weights` and `evaluation` get the nodes and GPUs. Every other job has one node and
+    no GPU, with any `cpus`, `memory` and `disk` that you set.
+    """
     export: Export | bool | None = None
-    """False ends the recipe at its weights. A section adds GGUF files, or names a converter."""
+    """Whether and how the weights become a Hugging Face model.
+
+    `export: false` ends the recipe at its weights. With `train.command`, `export: true` says that
+    the command leaves a transformers model in `{output}`. A section adds GGUF files, or names a
+    converter.
+    """
     evaluate: Evaluate = Evaluate()
+    """What the exported model is scored on, and which samples it writes.
+
+    Held-out data is scored even without this section. Changing it trains nothing again.
+    """
     release: Release | None = None
+    """The gates that a model must pass, and the alias that it then gets in MLflow.
+
+    A model that passes becomes a version of the MLflow model with the recipe's name. `release: {}`
+    releases every model. Without this section nothing is released, and trials and the points of a
+    sweep never are.
+    """
     partitions: Partitions | None = None
+    """Makes one model for each day, week, month or name.
+
+    Give `every` and `start`, or `names`. Write `{partition}` where a partition's key belongs in a
+    path, as in `files: data/{partition}/*.txt`. The training data or `model.from` must hold it,
+    unless the recipe starts from a partitioned one.
+    """
     schedule: Schedule | None = None
+    """When the recipe runs by itself.
+
+    Write a cron line in quotes, or `on_change`, or a section with one of `cron` and `on_change`.
+    Schedules need Dagster's daemon, which `weightline ui` or a deployment runs.
+    """
     sweep: dict[str, list[Any]] = {}
-    """Values to try, by dotted key. Each combination becomes a recipe, and none is released."""
+    """Lists of values to try, by dotted key, as in `train.learning_rate: [1e-3, 3e-4]`. Each
+    combination becomes a recipe of its own, and none of them is released. There may be 256
+    combinations, of up to 32 keys.
+
+    You can vary any key under `data`, `tokenizer`, `model`, `train` and `evaluate`, and also
+    `compute.strategy`, `partitions.window` and `partitions.continue_from`. A value that is a
+    section merges into the recipe's, and `null` removes the key.
+    """
 
     _origin: Origin = PrivateAttr()
 

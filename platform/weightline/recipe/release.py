@@ -47,9 +47,11 @@ LimitText = Annotated[str, AfterValidator(lambda text: str(Limit.parse(text)))]
 
 class HubRepo(Section):
     repo: str
-    """As OWNER/NAME. It is made if it is missing."""
+    """The repository, as `OWNER/NAME`. It is created if it is missing. Two recipes can't name the
+    same one."""
     private: bool = True
-    """While it is true, nothing is pushed to a repository that is public."""
+    """Whether a new repository is private. While this is `true`, an existing repository that is
+    public is refused. weightline never changes a repository's visibility."""
 
     @field_validator("repo")
     @classmethod
@@ -64,9 +66,11 @@ class HubRepo(Section):
 
 class NoWorseThan(Section):
     alias: Alias | None = None
-    """Whose model to compare with. Default: release.alias. If it has none, model.from."""
+    """The MLflow alias of the model to compare with. With another alias here, a recipe can release
+    to `staging` and compare with a `champion` that people set by hand. Default: `release.alias`."""
     tolerance: dict[str, NonNegativeFloat] = {"bits_per_byte": 0.0}
-    """The metrics to compare, and how much worse each may be, in its own unit."""
+    """The metrics to compare, and how much worse each may be, in its own unit. Default:
+    `{bits_per_byte: 0}`; for a reward model, `{preference_accuracy: 0}`."""
 
     @field_validator("tolerance")
     @classmethod
@@ -78,13 +82,24 @@ class NoWorseThan(Section):
 
 class Release(Section):
     alias: Alias = "champion"
-    """The MLflow alias that a model gets when it passes its gates."""
+    """The MLflow alias that a model gets when it passes its gates. It may hold letters, digits, `_`
+    and `-`. MLflow reserves `latest` and names such as `v1`."""
     require: dict[str, LimitText] = {}
-    """Limits on the evaluation's metrics, as in `bits_per_byte: "<= 2.5"`."""
+    """Gates that limit the evaluation's metrics, as in `{faq.accuracy: ">= 0.8"}`. Each is `<=`,
+    `<`, `>=` or `>` and a number, in quotes. A metric that is missing or not finite fails its gate.
+    """
     no_worse_than: NoWorseThan | None = None
-    """Compares with the model under an alias, on this recipe's evaluation data."""
+    """A gate that compares the model with the one that has the alias now.
+
+    Both are evaluated on this recipe's data and tasks. If no model has the alias, it is compared
+    with the model that it started from. If it started from random weights, it passes.
+    """
     hub: HubRepo | None = None
-    """Also pushes the model that has the alias to the Hugging Face Hub."""
+    """Also push the model that has the alias to the Hugging Face Hub.
+
+    The push runs on the machine that runs the recipe, with `HF_TOKEN` or the token of
+    `hf auth login`.
+    """
 
     @property
     def rival_alias(self) -> str:

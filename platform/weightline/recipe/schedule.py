@@ -98,13 +98,17 @@ def can_be_listed(entry: str) -> bool:
 
 class Schedule(Section):
     cron: str | None = None
-    """Minute, hour, day, month and weekday."""
+    """When to run: minute, hour, day, month and weekday, as in `"0 3 * * *"`. Each may be `*`, a
+    number, a list, a range or a step, and months and weekdays may have names. `@hourly`, `@daily`,
+    `@weekly`, `@monthly` and `@yearly` work too. Put it in quotes."""
     timezone: str = "UTC"
-    """That of the cron line, such as Europe/Paris. Unset, it is that of the partitions."""
+    """The time zone of the cron line, such as `Europe/Paris`. Default: that of `partitions`, else
+    `UTC`."""
     on_change: bool = False
-    """Retrain when the source files change, in place of `cron`."""
+    """Run when the source files change, in place of `cron`. Files on a disk or in a bucket are
+    watched. Hub data sets, web addresses and the recipe itself are not."""
     settle: Seconds = 300
-    """With `on_change`, how long the files must have stayed as they are."""
+    """With `on_change`: how long the files must stay as they are before a run starts."""
 
     @model_validator(mode="before")
     @classmethod

@@ -34,25 +34,33 @@ class QueueClosed(StageFailed):
 
 class ClusterSettings(Section):
     kind: str
+    """What starts the cluster's jobs. Each kind has further keys of its own."""
     env: Variables = {}
-    """Environment variables for every worker."""
+    """Environment variables for every worker. Changing them rebuilds nothing."""
     secrets: Strings = []
-    """Names of environment variables whose values must never be written anywhere."""
+    """The names of environment variables that workers need and whose values must never be written
+    anywhere, such as `HF_TOKEN`. On `kubernetes` the values come from the Secret `secret_name`, and
+    on `vertex` from Secret Manager. Elsewhere they come from the environment that starts the run.
+    """
     setup: Strings = []
-    """Shell lines that run on each node before its worker."""
+    """Shell lines that run on each node before its worker, such as `module load cuda`. They need
+    `bash` there, and it is that shell which fills in their `${VAR}`. A command that fails ends the
+    job, also in a pipe or before `&&`. Write `|| true` after one that may fail."""
     gpu: str | None = None
-    """The kind of GPU, such as H100 or A100-40GB, for the plan's memory and hours."""
+    """The cluster's kind of GPU, such as `H100` or `A100-40GB`. It is used to estimate memory and
+    hours, and to choose a micro-batch. The names of `nvidia-smi` and Google Cloud work too. On
+    `vertex` it also chooses the machines, and without it all stages run on CPUs."""
     gpu_specs: GpuSpecs = GpuSpecs()
     """The figures of a GPU that weightline does not know, or corrections to those it has."""
     price_per_gpu_hour: float | None = Field(default=None, ge=0, allow_inf_nan=False)
-    """For the cost in reports, in a currency of your choice."""
+    """What one GPU costs for an hour, in a currency of your choice. The costs in plans and reports
+    need it, and so does a recipe's `compute.max_cost`."""
     max_parallel: PositiveInt | None = None
-    """How many trainings may run on it at once, across sweeps and backfills."""
+    """How many trainings may run on the cluster at once, across all sweeps, backfills, schedules
+    and commands that share the store. Other stages are not counted. Default: no limit."""
     derive_resources: bool | None = None
-    """Whether jobs request the cores, memory and disk that they are estimated to need.
-
-    Default: they do, except in a queue of Kueue's.
-    """
+    """Whether jobs ask for the cores, memory and disk that they are estimated to need, where the
+    recipe sets none. Default: `true`, but `false` on `kubernetes` with a `queue`."""
 
     _secrets_elsewhere: list[str] = PrivateAttr([])
 

@@ -54,9 +54,12 @@ _JOB_VARIABLE = "WEIGHTLINE_JOB"
 
 
 class LocalSettings(ClusterSettings):
+    """Runs each job as processes on this machine."""
+
     kind: Literal["local"] = "local"
     max_parallel: PositiveInt | None = 1
-    """Trainings at once. All are given the same GPUs."""
+    """How many trainings may run on this machine at once, across all commands that share the store.
+    They are all given the same GPUs."""
 
 
 class LocalCluster(Cluster[LocalSettings]):

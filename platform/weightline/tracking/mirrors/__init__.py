@@ -1,9 +1,10 @@
 """Trackers besides MLflow, under `also_track`. A new one is a file here and a line in KINDS."""
 
+import inspect
 import pkgutil
 from typing import Any
 
-from pydantic import create_model
+from pydantic import Field, create_model
 
 from weightline.base.errors import require_extra
 from weightline.recipe.section import Section
@@ -15,9 +16,10 @@ KINDS = {
     "wandb": "wandb:WeightsAndBiases",
 }
 
+_TYPES = {name: pkgutil.resolve_name(f"{__name__}.{place}") for name, place in KINDS.items()}
 _KEYS: dict[str, Any] = {
-    name: (pkgutil.resolve_name(f"{__name__}.{place}") | None, None)
-    for name, place in KINDS.items()
+    name: (kind | None, Field(None, description=inspect.cleandoc(kind.__doc__ or "")))
+    for name, kind in _TYPES.items()
 }
 
 

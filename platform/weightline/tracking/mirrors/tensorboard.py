@@ -15,10 +15,13 @@ if TYPE_CHECKING:
 
 
 class TensorBoard(Mirror):
+    """Writes event files for TensorBoard."""
+
     library = "tensorboard"
 
     folder: str = ".weightline/tensorboard"
-    """What `tensorboard --logdir` takes. Relative to the project."""
+    """The folder to write to, which you then give to `tensorboard --logdir`. It must be on the
+    machine that runs the recipe."""
 
     @field_validator("folder")
     @classmethod

@@ -19,18 +19,28 @@ _LONGEST_EXPERIMENT = 60
 
 
 class Vertex(Mirror):
+    """Logs to Vertex AI Experiments, whatever cluster trains.
+
+    Log in first, with `gcloud auth application-default login`.
+    """
+
     library = LIBRARY
 
     experiment: str | None = None
-    """Default: after the project's folder."""
+    """The experiment's name, of 4 to 60 characters from `a-z`, `0-9` and `-`. It is created if it
+    is missing. Default: `weightline-` and the name of the project's folder."""
     tensorboard: str | None = None
-    """An instance's id or full name. Without one, a curve is known only by its last value."""
+    """The id or full name of an existing Vertex AI TensorBoard instance, which gets the whole
+    curves. Without one, only each metric's last finite value is sent."""
     project: ProjectId | None = None
-    """Default: that in `tensorboard`, else that of your credentials."""
+    """The Google Cloud project. Default: the one in `tensorboard`, else that of your
+    credentials."""
     region: Region | None = None
-    """Default: that in `tensorboard`, else us-central1."""
+    """The region. It must agree with a full name in `tensorboard`. Default: the one in
+    `tensorboard`, else `us-central1`."""
     emulator: Emulator | None = None
-    """A stand-in for Google's APIs. It is sent no credentials."""
+    """The `http://` address of an emulator to use in place of Google's APIs. It is sent no
+    credentials."""
 
     @field_validator("experiment")
     @classmethod

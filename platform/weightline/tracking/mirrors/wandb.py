@@ -24,12 +24,15 @@ _PATIENCE_SECONDS = 300
 
 
 class WeightsAndBiases(Mirror):
+    """Logs to Weights & Biases. Log in first, with `wandb login` or `WANDB_API_KEY`."""
+
     library = "wandb"
 
     entity: str | None = None
-    """Default: WANDB_ENTITY, else your account's."""
+    """The user or team that owns the runs. Default: `WANDB_ENTITY`, else your account's."""
     project: str | None = None
-    """Default: WANDB_PROJECT, else the name of the project's folder."""
+    """The W&B project that gets the runs. Default: `WANDB_PROJECT`, else the name of the project's
+    folder."""
 
     def open(self, training: "Training", home: Path) -> Writer:
         return _Child(

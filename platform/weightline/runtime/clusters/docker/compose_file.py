@@ -30,14 +30,15 @@ _INSTEAD = {
 }
 
 
-class Mount(Section):
+class DockerMount(Section):
     path: str = Field(pattern="^/")
-    """Where it appears in the container."""
+    """The absolute path at which it appears in the container."""
     host_path: str | None = None
-    """Relative to the project."""
+    """A path on this machine to mount. A relative one starts at the project's folder."""
     volume: str | None = Field(None, pattern="^[A-Za-z0-9][A-Za-z0-9_.-]*$")
-    """A Docker volume that exists."""
+    """The name of a Docker volume to mount."""
     read_only: bool = False
+    """Whether to mount it read-only."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -47,26 +48,40 @@ class Mount(Section):
 
 
 class DockerSettings(ClusterSettings):
+    """Runs each job as a Compose project on this machine, with one container for each node."""
+
     kind: Literal["docker"]
     image: str = Field(min_length=1)
-    """It must hold the same weightline as the orchestrator."""
+    """The workers' container image. It must hold the same weightline as this machine. Its entry
+    point and command are not used."""
     python: str = "python"
-    """The interpreter in the image."""
+    """The Python interpreter in the image."""
     gpu_ids: Strings | None = None
-    """The GPUs to use, by index or UUID. Default: all that are visible."""
+    """The GPUs to use, each by its index or UUID, as in `[0, 1]`. Default: all that `nvidia-smi`
+    and `CUDA_VISIBLE_DEVICES` show."""
     shm_size: Bytes = 16 * 2**30
-    """Docker's own 64 MiB is too small for NCCL."""
-    mounts: list[Mount] = []
+    """The size of each container's `/dev/shm`. Docker's own 64 MiB is too small for NCCL."""
+    mounts: list[DockerMount] = []
+    """Folders, files and volumes to mount in every container.
+
+    Each has a `path`, and either a `host_path` or a `volume`, which must exist.
+    """
     user: str | None = None
-    """Default: your own ids, so that you own what the workers write. For rootless Docker, 0."""
+    """The user that the containers run as. With the default, you own what the workers write. For
+    rootless Docker, set it to `0`. Default: your own user and group ids."""
     host_network: bool = False
-    """Share this machine's network, to reach a store or a server on its loopback."""
+    """Whether the containers share this machine's network. They need that to reach a store or a
+    server on its loopback address."""
     service: dict[str, Any] = {}
-    """More keys for each Compose service, such as ulimits or pull_policy."""
+    """More keys for each Compose service, such as `ulimits`, `ipc` or `pull_policy`. Its `volumes`
+    are added to weightline's. Any other key replaces weightline's, so `deploy` replaces the GPU
+    reservation. `command`, `entrypoint`, `environment`, `image`, `network_mode` and `restart` are
+    refused."""
     docker: Strings = Field(["docker"], min_length=1)
-    """The command that runs Docker's client."""
+    """The command that runs Docker's client, such as `[sudo, -E, docker]`. Default: `docker`."""
     max_parallel: PositiveInt | None = 1
-    """How many trainings may run at once. They are all given the same GPUs."""
+    """How many trainings may run on this machine at once, across all commands that share the store.
+    They are all given the same GPUs."""
 
     @model_validator(mode="after")
     def _service_leaves_ours(self) -> Self:
@@ -183,10 +198,10 @@ class ComposeFile:
         own = [str(self.scratch), str(self.cache)]
         if store := store_folder(self.launch):
             own.append(store)
-        mounts = [*(Mount(path=path, host_path=path) for path in own), *self.settings.mounts]
+        mounts = [*(DockerMount(path=path, host_path=path) for path in own), *self.settings.mounts]
         return [self._volume(mount) for mount in {each.path: each for each in mounts}.values()]
 
-    def _volume(self, mount: Mount) -> dict[str, Any]:
+    def _volume(self, mount: DockerMount) -> dict[str, Any]:
         kind = "volume" if mount.volume else "bind"
         volume = {"type": kind, "source": mount.volume or str(host_path(mount, self.home))}
         return volume | {"target": mount.path} | ({"read_only": True} if mount.read_only else {})
@@ -204,7 +219,7 @@ def job_folder(home: Path, name: str) -> Path:
     return home / "jobs" / name
 
 
-def host_path(mount: Mount, home: Path) -> Path:
+def host_path(mount: DockerMount, home: Path) -> Path:
     # Unlike pathlib's, it leaves an unknown ~name as it is, for the checkup to report.
     return starting_at(home.parent, mount.host_path or "")
 

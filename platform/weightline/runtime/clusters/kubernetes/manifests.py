@@ -41,13 +41,17 @@ _UNDISTURBED = {
 
 class Mount(Section):
     path: str = Field(pattern="^/")
-    """Where it appears in the pod."""
+    """The absolute path at which it appears in the pod."""
     claim: str | None = None
-    """A PersistentVolumeClaim."""
+    """The name of a PersistentVolumeClaim to mount."""
     host_path: str | None = None
+    """A path on the node to mount."""
     config_map: str | None = None
+    """The name of a ConfigMap to mount."""
     secret: str | None = None
+    """The name of a Secret to mount."""
     read_only: bool = False
+    """Whether to mount it read-only."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -59,7 +63,9 @@ class Mount(Section):
 
 class Resources(Section):
     requests: Variables = {}
+    """What each pod requests, by the resource's name, as in `{cpu: 8}`."""
     limits: Variables = {}
+    """Each pod's limits, by the resource's name, as in `{vpc.amazonaws.com/efa: 32}`."""
 
 
 def _flat_means_limits(value: Any) -> Any:
@@ -68,37 +74,62 @@ def _flat_means_limits(value: Any) -> Any:
 
 
 class KubernetesSettings(ClusterSettings):
+    """Runs each job as a Kubernetes Job, with one pod for each node."""
+
     kind: Literal["kubernetes"]
     image: str
-    """It must hold the same weightline as the orchestrator."""
+    """The workers' container image. It must hold the same weightline as the machine that runs the
+    recipe."""
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """When a node pulls the image. Default: left to Kubernetes."""
     pull_secrets: Strings = []
+    """The names of Secrets that hold the login for the image's registry."""
     python: str = "python"
-    """The interpreter in the image."""
+    """The Python interpreter in the image."""
     kubeconfig: str | None = None
-    """Default: KUBECONFIG, ~/.kube/config, or else the credentials of the pod that submits."""
+    """The path of the kubeconfig file. Default: `KUBECONFIG`, else the credentials of the pod that
+    submits, else `~/.kube/config`."""
     context: str | None = None
+    """The context to use from the kubeconfig. Default: its current context."""
     namespace: str | None = Field(None, pattern="^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")
-    """Default: that of the context or of the pod that submits."""
+    """The namespace that jobs run in. Default: that of the context, or of the pod that submits."""
     service_account: str | None = None
+    """The pods' service account, for example to give them a cloud identity. Its API token is not
+    mounted. Default: the namespace's own."""
     secret_name: str = "weightline"
-    """The Secret that holds a key for each name in `secrets`."""
+    """The name of the Secret that holds a key for each variable in `secrets`."""
     node_selector: Variables = {}
+    """The labels that a node must have, for every pod. To put CPU stages on other nodes, give them
+    another cluster in a recipe's `compute.stages`."""
     tolerations: list[dict[str, Any]] = []
+    """The tolerations of every pod, as Kubernetes spells them."""
     resources: Annotated[
         Resources, BeforeValidator(_flat_means_limits, json_schema_input_type=Resources | Variables)
     ] = Resources()
-    """For each pod. Devices, such as vpc.amazonaws.com/efa, go only to pods that have GPUs."""
+    """Requests and limits for every pod.
+
+    A flat mapping, such as `{vpc.amazonaws.com/efa: 32}`, means limits. Resources with a `/` in
+    their name, such as EFA or RDMA devices, go only to pods with GPUs. What a recipe's `compute`
+    sets overrides them.
+    """
     mounts: list[Mount] = []
+    """Volumes to mount in every pod.
+
+    Each has a `path`, and exactly one of `claim`, `host_path`, `config_map` and `secret`.
+    """
     queue: str | None = None
-    """A Kueue LocalQueue."""
+    """The name of a Kueue LocalQueue. Jobs are then created suspended, and Kueue starts them."""
     priority: str | None = None
-    """With `queue`, a WorkloadPriorityClass. Without, a PriorityClass."""
+    """The name of a PriorityClass. With `queue`, it names a WorkloadPriorityClass instead."""
     labels: Variables = {}
-    """For each Job and pod."""
+    """Further labels for each Job and pod."""
     annotations: Variables = {}
+    """Further annotations for each Job and pod. They can override weightline's own, which ask
+    Karpenter and the cluster autoscaler not to evict the pods."""
     pod_spec: dict[str, Any] = {}
-    """Merged into each pod's spec last. Lists of named things merge by name."""
+    """Any other fields of the pod's spec, which are merged in last. Mappings merge, `null` removes
+    a key, and lists merge by `name` or `mountPath`. A container without an image or command of its
+    own means the worker."""
 
     @property
     def derives_resources(self) -> bool:

@@ -124,10 +124,14 @@ Options = dict[
 
 class Container(Section):
     image: str = Field(min_length=1)
-    """As the runtime spells it. It must hold the same weightline as the orchestrator."""
+    """The image, as the runtime spells it. It must hold the same weightline as the machine that
+    runs the recipe. Where jobs may be pre-empted, give Apptainer a folder made by
+    `apptainer build --sandbox`: workers in a SIF can't save then."""
     runtime: Literal["pyxis", "apptainer", "singularity"] = "pyxis"
+    """The program that runs the container."""
     mounts: Strings = []
-    """Each is PATH or SOURCE:TARGET, perhaps with :ro. A store that is a folder needs one."""
+    """Folders to mount, each as `PATH`, `SOURCE:TARGET` or `SOURCE:TARGET:ro`, without a comma or
+    `~`. A store that is a folder must be mounted at its own path."""
 
     @property
     def mounted(self) -> list[tuple[str, str, str]]:
@@ -143,29 +147,50 @@ class Container(Section):
 
 
 class SlurmSettings(ClusterSettings):
+    """Runs each job as a SLURM batch job, submitted on this machine or over ssh."""
+
     kind: Literal["slurm"]
     account: Line | None = None
+    """The account to charge, as in `sbatch --account`."""
     partition: Line | None = None
+    """The partition to run in, as in `sbatch --partition`. To put CPU stages in another, give them
+    another cluster in a recipe's `compute.stages`."""
     qos: Line | None = None
+    """The quality of service, as in `sbatch --qos`."""
     gpu_type: Line | None = None
-    """SLURM's name for the GPUs, as in --gres=gpu:TYPE:8."""
+    """SLURM's name for the GPUs, such as the `h100` in `--gres=gpu:h100:8`."""
     sbatch: Options = {}
-    """Any other long option. `true` gives a flag, and `false` takes one of weightline's out."""
+    """Other options for `sbatch`, by their long names, as in `{exclusive: true, mem: 0}`. `true`
+    gives a flag, and `false` takes out an option that weightline would set. What a recipe's
+    `compute` sets overrides them.
+
+    Options with `gpu` in their name go only to jobs with GPUs. `gres` adds resources other than
+    GPUs. `gpus-per-node: true` asks for GPUs with that option instead of `--gres`. Options that
+    weightline depends on, such as `job-name`, `chdir` and `signal`, are refused.
+    """
     srun: Options = {}
-    """The same for srun."""
+    """Other options for the `srun` that starts the workers, written as for `sbatch`."""
     container: Annotated[
         Container | None, BeforeValidator(_image_alone, json_schema_input_type=Container | str)
     ] = None
+    """A container for the workers to run in.
+
+    Text alone is taken as the `image`.
+    """
     python: str | None = None
-    """The workers' interpreter. Default: this one, or `python` with `ssh` or a container."""
+    """The workers' Python interpreter, which must have the same weightline. `~/` is the home folder
+    on the node. Default: the one that submits, or `python` with `ssh` or `container`."""
     ssh: Annotated[str, AfterValidator(_destination)] | None = None
-    """The login node, where this machine has no sbatch. It must ask for no password."""
+    """A login node to run SLURM's commands on, as `HOST` or `USER@HOST`. ssh must ask no question,
+    so use a key or a shared connection. Without it, they run on this machine."""
     ssh_options: Strings = []
-    """Arguments for ssh, such as [-p, 2222]."""
+    """Further arguments for ssh, such as `[-p, "2222"]`."""
     workdir: Annotated[str, AfterValidator(_own_home)] | None = None
-    """Where jobs start. Default: the project's folder, or with `ssh` the home folder."""
+    """The folder that jobs start in. Default: the project's folder, or with `ssh` the home
+    folder."""
     logs: Annotated[Line, AfterValidator(_log_folder)] = ".weightline/slurm"
-    """The folder for each job's log, from `workdir`. The nodes must share it."""
+    """The folder that gets one log for each job: an absolute path, or one that starts at `workdir`.
+    The nodes must share it."""
 
     @property
     def interpreter(self) -> str:

@@ -61,27 +61,41 @@ _SecretName = Annotated[str, matching(_SECRET, "a secret's name, or a version's 
 
 
 class VertexSettings(ClusterSettings):
+    """Runs each job as a CustomJob on Vertex AI. It needs the extra `vertex`, and a store in a
+    bucket."""
+
     kind: Literal["vertex"]
     project: ProjectId
+    """The Google Cloud project that jobs run in."""
     region: Region
+    """The region that jobs run in, such as `us-central1`."""
     image: str = Field(min_length=1)
-    """It must hold the same weightline as the orchestrator, with the extra `gcs`."""
+    """The workers' container image. It must hold the same weightline as the machine that runs the
+    recipe, with the extra `gcs`."""
     python: str = "python"
-    """The interpreter in the image."""
+    """The Python interpreter in the image. It must find weightline before `setup` has run."""
     machine_type: str | None = None
-    """For nodes with GPUs. Default: the smallest that suits `gpu` and the recipe."""
+    """The machine type for nodes with GPUs. It needs `gpu` beside it. A type that weightline does
+    not know is sent as it is. Default: the smallest that suits `gpu` and the recipe."""
     cpu_machine_type: str | None = None
-    """For nodes without. Default: the smallest N2 machine that suits the recipe."""
+    """The machine type for nodes without GPUs. Default: the smallest N2 machine that suits the
+    recipe."""
     spot: bool = False
+    """Whether every stage runs on Spot machines, which Google may take back at any time."""
     service_account: str | None = None
-    """Whom workers run as. Default: the project's Custom Code Service Agent."""
+    """The service account that workers run as. Default: the project's Custom Code Service Agent."""
     secret_names: dict[str, _SecretName] = {}
-    """For a variable in `secrets`, its secret in Secret Manager. Default: the same name."""
+    """For a variable in `secrets`, where Secret Manager has its value: a secret's name, which means
+    its latest version, or a version's full name. Default: the secret with the variable's own name.
+    """
     labels: Variables = {}
+    """Further labels for each job."""
     job_spec: dict[str, Any] = {}
-    """More fields of the CustomJobSpec, as the REST API spells them, such as network."""
+    """More fields of the `CustomJobSpec`, as the REST API spells them, such as `network` or
+    `scheduling: {strategy: FLEX_START}`. `workerPoolSpecs` is refused."""
     emulator: Emulator | None = None
-    """A stand-in for all of Google's APIs. It is sent no credentials."""
+    """The `http://` address of an emulator to use in place of all of Google's APIs. It is sent no
+    credentials."""
 
     @model_validator(mode="after")
     def _fits_vertex(self) -> Self:

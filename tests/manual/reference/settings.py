@@ -1,0 +1,47 @@
+"""docs/reference/settings.md: every key of weightline.yaml, from the schema that editors get."""
+
+from manual.reference import key_tables
+from weightline.engine.schema import settings_schema
+
+_START = """\
+<!-- Generated from the docstrings of `Settings` and its sections by `make reference`. -->
+
+# Settings in weightline.yaml
+
+`weightline.yaml` says where a project's results are stored, where they are tracked, and where its
+jobs run. This page lists every key of that file. [Recipe keys](recipe.md) lists those of a recipe.
+
+- A key whose default is blank is optional. `null` gives any key its default.
+- "Text or list" is one value, or a list of several.
+- A section has the keys that its table lists. A mapping has names of your choice.
+- A size has a unit. `500GB` and `2G` count in thousands, and `64Gi` in 1024s.
+- `${VAR}` in a value is filled in from the environment of the machine that reads the file. If `VAR`
+  is not set, that is an error, unless you write `${VAR:-default}`. `$${VAR}` gives `${VAR}` itself.
+
+"""
+_PAGES = {
+    "Top level": {
+        "The store": "store.md",
+        "Buckets": "buckets.md",
+        "Tracking": "tracking.md",
+        "Notifications": "tracking.md#notifications",
+    },
+    "mlflow": {"Databricks": "tracking.md#databricks"},
+    "also_track": {"Mirrors": "tracking.md#mirrors"},
+    "clusters.NAME": {"Resources": "resources.md", "Planning": "planning.md"},
+    "clusters.NAME.gpu_specs": {"The GPUs that weightline knows": "planning.md#gpus"},
+    "kind: kubernetes": {"Kubernetes": "kubernetes.md"},
+    "kind: slurm": {"SLURM": "slurm.md"},
+    "kind: docker": {"Docker": "docker.md"},
+    "kind: vertex": {"Vertex AI": "vertex.md"},
+}
+
+
+def page() -> str:
+    see = {
+        heading: f"See also: {', '.join(f'[{title}](../{to})' for title, to in pages.items())}."
+        for heading, pages in _PAGES.items()
+    }
+    text = key_tables.markdown(key_tables.tables(settings_schema()), see)
+    # No table of `clusters` stands above it, so it would seem to be part of `also_track`.
+    return _START + text.replace("### clusters.NAME\n", "## clusters.NAME\n")
