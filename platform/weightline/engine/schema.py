@@ -31,7 +31,9 @@ def recipe_schema() -> dict[str, Any]:
     for source in ("Data", "MixturePart"):
         columns = schema["$defs"][source]["properties"]["columns"]
         columns["propertyNames"] = {"enum": column_keys(OBJECTIVES)}
-    train["properties"]["adapter"]["examples"] = list(ADAPTERS)
+    adapter = train["properties"]["adapter"]
+    adapter["examples"] = list(ADAPTERS)
+    adapter["description"] += f" The adapters are {', '.join(f'`{name}`' for name in ADAPTERS)}."
     # An outside trainer's keys are its adapter's to check.
     train["if"] = {"required": ["command"]}
     train["else"] = {"propertyNames": {"enum": sorted(train["properties"])}}

@@ -148,8 +148,8 @@ class Compute(JobSettings):
     `dataset: {cluster: cpu-pool, cpus: 64}`.
 
     A stage's `env` adds to the recipe's, and its other keys replace the recipe's. Only `weights`
-    and `evaluation` can have GPUs. `dataset` can have several `nodes` when it tokenizes a
-    pretraining corpus. A stage that is no job, such as `report`, can't be named.
+    and `evaluation` can have GPUs. `clean` can have several `nodes`, and so can `dataset` when it
+    tokenizes a pretraining corpus. A stage that is no job, such as `report`, can't be named.
     """
     vllm: Vllm | None = None
     """For `grpo`: generate the completions with vLLM, which needs GPUs.

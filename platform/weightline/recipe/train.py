@@ -185,8 +185,8 @@ class Train(Section):
     weights, without and with `lora`."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in a sequence. A model with learned positions, such as `gpt2`, refuses more
-    than it has. In `grpo` it limits the prompt, and the completion comes on top. Other rows that
-    are longer are cut or dropped, as `data.long_rows` says. If it is unset and more than
+    than it has. A longer row is cut or dropped, as `data.long_rows` says. In `grpo` this limits the
+    prompt alone, and a prompt that fills it is dropped. If this key is unset and more than
     `data.max_dropped` of a source's rows would be cut, the `dataset` stage fails and names a length
     that fits. Default: `2048`, or what the model has room for if that is less."""
     global_batch_size: PositiveInt | None = None

@@ -55,6 +55,14 @@ def markdown(found: list[Table], see: Mapping[str, str] | None = None) -> str:
     return "\n\n".join(part for table in found for part in _parts(table, see) if part) + "\n"
 
 
+def see_also(links: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """For each heading, a sentence from the titles and paths of pages in docs/."""
+    return {
+        heading: f"See also: {', '.join(f'[{title}](../{to})' for title, to in pages.items())}."
+        for heading, pages in links.items()
+    }
+
+
 def anchor(heading: str) -> str:
     return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
 

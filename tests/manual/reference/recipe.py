@@ -57,10 +57,7 @@ _PAGES = {
 
 
 def page() -> str:
-    see = {
-        heading: f"See also: {', '.join(f'[{title}](../{to})' for title, to in pages.items())}."
-        for heading, pages in _PAGES.items()
-    }
+    see = key_tables.see_also(_PAGES)
     see["train"] = f"{_trainers()}\n\n{see['train']}"
     return _START + key_tables.markdown(key_tables.tables(_own_keys()), see)
 

@@ -38,10 +38,7 @@ _PAGES = {
 
 
 def page() -> str:
-    see = {
-        heading: f"See also: {', '.join(f'[{title}](../{to})' for title, to in pages.items())}."
-        for heading, pages in _PAGES.items()
-    }
+    see = key_tables.see_also(_PAGES)
     text = key_tables.markdown(key_tables.tables(settings_schema()), see)
     # No table of `clusters` stands above it, so it would seem to be part of `also_track`.
     return _START + text.replace("### clusters.NAME\n", "## clusters.NAME\n")
