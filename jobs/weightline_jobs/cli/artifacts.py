@@ -41,7 +41,9 @@ Target = Annotated[
     typer.Argument(
         metavar="RECIPE[/STAGE]",
         callback=lambda text: text and options.target_named(text),
-        help=f"Default: hf_export, the model. Or RECIPE@STEP. The stages: {options.STAGES}.",
+        help="A recipe's name means its exported model, the stage hf_export. RECIPE@STEP means "
+        "the model in one of its checkpoints, and RECIPE/STAGE one of these stages: "
+        f"{options.STAGES}. With --key, it can be left out.",
     ),
 ]
 
@@ -50,15 +52,18 @@ _PIECE_BYTES = 1 << 22
 
 def show(
     target: Target = None,
-    settings: options.Settings = None,
-    data_fraction: options.DataFraction = 1.0,
-    partition: options.Partition = None,
+    settings: options.TrialSettings = None,
+    data_fraction: options.TrialFraction = 1.0,
+    partition: options.BuiltPartition = None,
     key: options.Key = None,
     alias: options.Alias = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Print a stage's manifest: its metrics, its files and what made it."""
+    """Show the metrics, files and inputs of a model or a stage.
+
+    It prints the stage's manifest, which is the store's record of what was built and how.
+    """
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
     manifest = find(project, target, overrides, key, alias).manifest
@@ -77,18 +82,32 @@ def show(
 def get(
     target: Target,
     destination: Annotated[
-        Path | None, typer.Argument(metavar="DIR", help="Made if it is missing.")
+        Path | None,
+        typer.Argument(
+            metavar="DIR", help="The folder to copy into. It is created if it is missing."
+        ),
     ] = None,
-    settings: options.Settings = None,
-    data_fraction: options.DataFraction = 1.0,
-    partition: options.Partition = None,
+    settings: options.TrialSettings = None,
+    data_fraction: options.TrialFraction = 1.0,
+    partition: options.BuiltPartition = None,
     key: options.Key = None,
     alias: options.Alias = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace files that differ.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force",
+            help="Replace files in the folder that differ, and remove those of another model that "
+            "would be loaded with this one.",
+        ),
+    ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Copy the model, or another stage's files, into a folder, checking each."""
+    """Copy a model, or another stage's files, into a folder.
+
+    Each file is checked against its recorded hash. The folder of a model is one that
+    `from_pretrained` loads.
+    """
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
     if destination is None:
@@ -188,19 +207,25 @@ def warn_of_standing(project: Project, found: Found) -> tuple[list[str], bool]:
 
 def lineage(
     recipe: options.RecipeOrKey = None,
-    partition: options.Partition = None,
+    partition: options.BuiltPartition = None,
     key: options.Key = None,
     alias: options.Alias = None,
     file: Annotated[
         str | None,
         typer.Option(
-            "--file", metavar="PATH", help="List the models that learnt from this file instead."
+            "--file",
+            metavar="PATH",
+            help="Instead, list every model of the project that learnt from this file or URL.",
         ),
     ] = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Show the chain from source files to a model, or the models of a file."""
+    """Trace a model back to its data, or a file to its models.
+
+    It lists each stage from the source files to the model. It reads only the store, so it also
+    works when the recipe or its data is gone.
+    """
     project, overrides = options.open_project(folder), Overrides(partition=partition)
     store = project.store
     if file is not None:

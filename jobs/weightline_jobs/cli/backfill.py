@@ -20,24 +20,36 @@ def backfill(
     first: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="KEY", help="The first partition to build. Default: the first of all."
+            "--from",
+            metavar="KEY",
+            help="The first partition to build, by its first day (2026-03-01) or its name. "
+            "Default: the recipe's first.",
         ),
     ] = None,
     last: Annotated[
         str | None,
         typer.Option(
-            "--to", metavar="KEY", help="The last to build. Default: the newest finished one."
+            "--to",
+            metavar="KEY",
+            help="The last partition to build. Default: the newest one whose period has ended.",
         ),
     ] = None,
     until: options.Until = None,
     cluster: options.ClusterName = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would be built, and build nothing.")
+        bool,
+        typer.Option(
+            "--dry-run", help="List which partitions would be built and why, and build nothing."
+        ),
     ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Build a range of a recipe's partitions. It goes on where it stopped."""
+    """Build a range of a recipe's partitions, such as past months.
+
+    Partitions that are up to date are left alone, so the same command continues after an
+    interruption. It exits 1 if a partition failed, missed a gate or was stopped.
+    """
     from weightline_jobs.backfill.partitions import Backfill, partitions_between
 
     project = options.open_project(folder)

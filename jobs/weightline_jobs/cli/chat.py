@@ -15,26 +15,44 @@ from weightline_jobs.status_line import status_line
 
 
 def chat(
-    recipe: options.RecipeOrKey = None,
+    recipe: options.ModelName = None,
     prompt: Annotated[
-        str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this, and exit.")
+        str | None,
+        typer.Option(
+            "--prompt",
+            "-p",
+            metavar="TEXT",
+            help="Answer this one prompt and exit, instead of reading prompts from standard input.",
+        ),
     ] = None,
     max_new_tokens: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The longest reply.")
+        int, typer.Option(min=1, metavar="N", help="The most tokens that a reply may have.")
     ] = 200,
     temperature: Annotated[
-        float, typer.Option(min=0, metavar="T", help="0 always takes the likeliest token.")
+        float,
+        typer.Option(
+            min=0,
+            metavar="T",
+            help="How random the replies are. With 0, it always takes the likeliest token.",
+        ),
     ] = 0.7,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="For repeatable replies.")] = None,
-    settings: options.Settings = None,
-    data_fraction: options.DataFraction = 1.0,
-    partition: options.Partition = None,
+    seed: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Seed the sampling, to get the same replies again."),
+    ] = None,
+    settings: options.TrialSettings = None,
+    data_fraction: options.TrialFraction = 1.0,
+    partition: options.BuiltPartition = None,
     key: options.Key = None,
     alias: options.Alias = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Talk to a recipe's model. A model without a chat template continues your text."""
+    """Talk to a model in the terminal.
+
+    Each line that you type is a prompt, and Ctrl-D leaves. A model without a chat template
+    continues your text instead of answering it.
+    """
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
     found = find(project, recipe, overrides, key, alias)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -33,49 +34,45 @@ from weightline_jobs.cli import (
     ui,
     upkeep,
 )
+from weightline_jobs.cli.help_layout import Command, CommandsByTask
 from weightline_jobs.cli.options import ProjectFolder, invocation
 from weightline_jobs.cli.output import print_error, print_json
 from weightline_jobs.cli.streams import OutputLost
 from weightline_jobs.status_line import status_line
 
+_BY_TASK: dict[str, list[Callable[..., None]]] = {
+    "Set up a project": [init.init, importing.import_, doctor.doctor],
+    "Train a model": [plan.plan, preview.preview, run.run, backfill.backfill],
+    "Watch or stop a run": [status.status, control.logs, control.cancel, ui.ui],
+    "Use a model": [chat.chat, serve.serve, artifacts.get, rollback.rollback],
+    "Look at what was built": [
+        history.history,
+        compare.compare,
+        artifacts.show,
+        artifacts.lineage,
+        upkeep.checkpoints,
+    ],
+    "Look after the store": [du.du, upkeep.gc, upkeep.prune, forget.forget, upkeep.verify],
+}
+
 app = typer.Typer(
-    help="Train language models from short recipes.",
+    cls=CommandsByTask,
+    help="Train language models from short recipes.\n\n"
+    "A recipe is a file, recipes/NAME.yaml, that describes one model. It is built in stages, "
+    "whose results are kept in the project's store and reused. "
+    "`weightline COMMAND --help` explains a command.",
     epilog="To begin: weightline init my-lab && cd my-lab && weightline run demo",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    init.init,
-    plan.plan,
-    preview.preview,
-    run.run,
-    backfill.backfill,
-    status.status,
-    control.logs,
-    control.cancel,
-    history.history,
-    artifacts.show,
-    artifacts.get,
-    artifacts.lineage,
-    compare.compare,
-    rollback.rollback,
-    upkeep.checkpoints,
-    upkeep.prune,
-    upkeep.gc,
-    du.du,
-    forget.forget,
-    upkeep.verify,
-    chat.chat,
-    serve.serve,
-    ui.ui,
-    doctor.doctor,
-    importing.import_,
-):
-    # The list of commands would cut a sentence that is longer than its line.
-    first_sentence = (command.__doc__ or "").partition(".")[0] + "."
-    app.command(command.__name__.rstrip("_"), short_help=first_sentence)(command)
+for task, commands in _BY_TASK.items():
+    for command in commands:
+        # The list of commands would cut a sentence that is longer than its line.
+        first_sentence = (command.__doc__ or "").partition(".")[0] + "."
+        name = command.__name__.rstrip("_")
+        app.command(name, cls=Command, short_help=first_sentence, rich_help_panel=task)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -89,7 +86,7 @@ def _options(
     context: typer.Context,
     project: ProjectFolder = None,
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     invocation.project = project

@@ -93,23 +93,45 @@ def compare(
         typer.Argument(
             metavar="RECIPE",
             callback=lambda texts: [options.target_named(text) for text in texts or ()],
-            help="A sweep gives its points, and a partitioned recipe its built partitions. "
-            "RECIPE@STEP scores that checkpoint.",
+            help="The recipes to compare. A sweep stands for all its points, and a recipe with "
+            "partitions for all that are built. RECIPE@STEP is the model in a checkpoint, "
+            "which is evaluated first.",
         ),
     ] = None,
     keys: Annotated[
         list[str] | None,
-        typer.Option("--key", metavar="PREFIX", help="Add the model with this key. Repeatable."),
+        typer.Option(
+            "--key",
+            metavar="PREFIX",
+            help="Add the model whose key starts with this. `weightline history` lists the keys. "
+            "Repeatable.",
+        ),
     ] = None,
     partitions: Annotated[
         list[str] | None,
-        typer.Option("--partition", metavar="KEY", help="Only this partition. Repeatable."),
+        typer.Option(
+            "--partition",
+            metavar="KEY",
+            help="Compare only this partition, named by its first day (2026-03-01) or its name. "
+            "Repeatable.",
+        ),
     ] = None,
-    trials: Annotated[bool, typer.Option("--trials", help="Add each recipe's trials.")] = False,
+    trials: Annotated[
+        bool,
+        typer.Option(
+            "--trials",
+            help="Add each recipe's trials: its runs with --set, --data-fraction or trainer "
+            "arguments.",
+        ),
+    ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Show models' metrics side by side, with the parameters that differ."""
+    """Show the scores of several models side by side.
+
+    Below the scores come the figures of each training, and the parameters in which the models
+    differ.
+    """
     from weightline.engine.compare import compare as read_comparison
 
     if not (recipes or keys):

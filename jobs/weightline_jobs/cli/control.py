@@ -36,18 +36,29 @@ def logs(
     target: Annotated[
         str,
         typer.Argument(
-            metavar="RECIPE[/STAGE]", callback=options.target_named, help="Default: every stage."
+            metavar="RECIPE[/STAGE]",
+            callback=options.target_named,
+            help="A recipe's name for all its stages, or RECIPE/STAGE for one.",
         ),
     ],
-    partition: options.Partition = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+    partition: options.BegunPartition = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new output until the run ends.")
+    ] = False,
     everything: Annotated[
-        bool, typer.Option("--all", help="Of a long run too, print it from its start.")
+        bool,
+        typer.Option(
+            "--all", help="Print the whole output. Without this, a very long one is cut to its end."
+        ),
     ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Print what a recipe's workers wrote, attempt by attempt."""
+    """Print the output of a recipe's jobs.
+
+    It shows the newest job of each stage, with every attempt at it. It reads the store, so it works
+    from any terminal.
+    """
     recipe, _, stage = target.partition("/")
     project = options.open_project(folder)
     names = _names(project, recipe, partition)
@@ -76,11 +87,15 @@ def logs(
 
 def cancel(
     recipe: options.RecipeName,
-    partition: options.Partition = None,
+    partition: options.PartitionOrAll = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Stop a recipe's runs and jobs, trials too. A training saves first."""
+    """Stop a recipe's runs and jobs.
+
+    Its trials are stopped too. A training saves a checkpoint first, and the next `run` resumes from
+    it.
+    """
     project = options.open_project(folder)
     names = _names(project, recipe, partition)
     store, clusters, stopped = project.store, Clusters(project), []

@@ -13,12 +13,22 @@ from weightline_jobs.cli.output import paint, print_json, printable
 
 def doctor(
     cluster: Annotated[
-        str | None, typer.Option("--cluster", metavar="NAME", help="Leave the other clusters out.")
+        str | None,
+        typer.Option(
+            "--cluster",
+            metavar="NAME",
+            help="Check only this cluster instead of all. The store, tracking and recipes are "
+            "still checked.",
+        ),
     ] = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Check the store, tracking, recipes and clusters, with their GPUs, CUDA and secrets."""
+    """Check that the project and its clusters are ready to run.
+
+    It checks the store, MLflow, every recipe, and each cluster with its GPUs, CUDA and secrets. It
+    exits 1 if a check failed. A warning does not count.
+    """
     from weightline.engine.doctor import examine
 
     areas = examine(options.open_project(folder), cluster)

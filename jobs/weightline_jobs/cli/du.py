@@ -15,7 +15,10 @@ def du(
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Show the store's bytes by recipe and kind, and what gc would free."""
+    """Show what takes up space in the store.
+
+    It lists the bytes by recipe and kind, and says how much `gc` would free.
+    """
     seconds, project = seconds_of(older_than), options.open_project(folder)
     store = project.store
     shares = usage(store) if store.check_format() else []

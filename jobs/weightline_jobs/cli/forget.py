@@ -31,29 +31,67 @@ _KEY = re.compile(f"[0-9a-f]{{{SHORTEST_PREFIX},}}")
 
 def forget(
     target: Annotated[
-        str | None, typer.Argument(metavar="FILE|KEY|RECIPE", help="What to forget.")
+        str | None,
+        typer.Argument(
+            metavar="FILE|KEY|RECIPE",
+            help="A source file, the start of an artifact's key, or a recipe's name. If the word "
+            "could mean two of these, use --file, --key or --recipe instead.",
+        ),
     ] = None,
     file: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A source file, which may be gone.")
+        str | None,
+        typer.Option(
+            metavar="PATH", help="Forget this source file or URL. It need not exist any more."
+        ),
     ] = None,
     key: Annotated[
-        str | None, typer.Option(metavar="PREFIX", help="An artifact, by the start of its key.")
+        str | None,
+        typer.Option(
+            metavar="PREFIX",
+            help=f"Forget the artifact whose key starts with these {SHORTEST_PREFIX} or more "
+            "characters.",
+        ),
     ] = None,
-    recipe: Annotated[str | None, typer.Option(metavar="NAME", help="All of a recipe.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    recipe: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Forget all the stages, partitions and trials of this recipe."
+        ),
+    ] = None,
+    yes: Annotated[
+        bool,
+        typer.Option(
+            "--yes",
+            "-y",
+            help="Delete without asking. It is required with --json, and where there is no "
+            "terminal.",
+        ),
+    ] = False,
     drop_aliases: Annotated[
         bool,
-        typer.Option("--drop-aliases", help="Also a model that has an alias, which then ends."),
+        typer.Option(
+            "--drop-aliases",
+            help="Go ahead even if a model to delete has an MLflow alias, such as champion. The "
+            "alias is removed too.",
+        ),
     ] = False,
     unowned: Annotated[
         bool,
-        typer.Option("--unowned", help="What weightline 0.1.0 recorded here is this project's."),
+        typer.Option(
+            "--unowned",
+            help="Also delete what weightline 0.1.0 recorded, which names no project. It only "
+            "matters for a store outside `.weightline/`, which others may share.",
+        ),
     ] = False,
     dry_run: DryRun = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Delete a file's stored copies, an artifact or a recipe's, and all made from them."""
+    """Delete a file or a model, and all that was made from it.
+
+    It deletes from the store and from MLflow, for good, and leaves your source files and recipes
+    alone. First it lists what would go, what stays and what it can't reach, and then it asks.
+    """
     project = options.open_project(folder)
     if sum(map(bool, (target, file, key, recipe))) != 1:
         raise InputError("name one file, key or recipe to forget.")

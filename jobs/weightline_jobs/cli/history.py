@@ -24,11 +24,15 @@ _WAYS = {"data": "trained on it", "parent": "through a parent", "tokenizer": "it
 
 def history(
     recipe: options.RecipeName,
-    partition: options.Partition = None,
+    partition: options.PartitionOrAll = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """List every model that a recipe has had. With what changed, its scores and its release."""
+    """List every model that a recipe has had.
+
+    The oldest comes first. Each has its key, what had changed, its scores and its releases. Give a
+    key to the --key of another command to use that model.
+    """
     models = [each.model for each in read_history(options.open_project(folder), recipe, partition)]
     if as_json:
         return print_json({"models": list(map(_as_json, models))})

@@ -19,35 +19,66 @@ def import_(
         Path,
         typer.Argument(
             metavar="FILE",
-            help="A config of Axolotl, LLaMA-Factory, TRL, open-r1, zen-coder-flash or Megatron.",
+            help="The config to import: one of Axolotl, LLaMA-Factory, TRL, open-r1, "
+            "zen-coder-flash or the Megatron driver.",
         ),
     ],
-    name: Annotated[str, typer.Option("--name", metavar="NAME", help="Writes recipes/NAME.yaml.")],
+    name: Annotated[
+        str,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="The new recipe's name. It is written to recipes/NAME.yaml.",
+        ),
+    ],
     accelerate: Annotated[
         Path | None,
         typer.Option(
-            "--accelerate", metavar="FILE", help="The accelerate config that it ran with."
+            "--accelerate",
+            metavar="FILE",
+            help="The accelerate config that the original ran with. It gives the GPUs, nodes, "
+            "strategy and precision.",
         ),
     ] = None,
     objective: Annotated[
         str | None,
         typer.Option(
-            "--objective", metavar="NAME", help="As train.objective. Default: told from the file."
+            "--objective",
+            metavar="NAME",
+            help="The recipe's `train.objective`, such as sft or dpo. It is needed only if the "
+            "config's keys and path don't tell.",
         ),
     ] = None,
     nodes: Annotated[
         int | None,
-        typer.Option("--nodes", metavar="N", min=1, help="Nodes that train, without vLLM's."),
+        typer.Option(
+            "--nodes",
+            metavar="N",
+            min=1,
+            help="How many nodes train, not counting a vLLM server's. It overrides the accelerate "
+            "config.",
+        ),
     ] = None,
     gpus: Annotated[
         int | None,
-        typer.Option("--gpus", metavar="N", min=1, help="The GPUs on each node that it ran with."),
+        typer.Option(
+            "--gpus",
+            metavar="N",
+            min=1,
+            help="How many GPUs the original had on each node, which decides the batch size. Give "
+            "this or --accelerate.",
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace a recipe of that name.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an existing recipe of that name.")
+    ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Turn another tool's training config into a recipe, and say what became of each key."""
+    """Turn another tool's training config into a recipe.
+
+    It lists what became of each key, and which keys need a decision from you.
+    """
     from weightline.engine.importers import import_file
     from weightline.engine.importers.draft import Choices
     from weightline.engine.importers.render import (

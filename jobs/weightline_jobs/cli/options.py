@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -129,14 +129,16 @@ def recipe_named(text: str) -> str:
 
 RecipeName = Annotated[
     str,
-    typer.Argument(metavar="RECIPE", callback=recipe_named, help="NAME, for recipes/NAME.yaml."),
+    typer.Argument(
+        metavar="RECIPE", callback=recipe_named, help="A recipe's name: NAME for recipes/NAME.yaml."
+    ),
 ]
 RecipeOrAll = Annotated[
     str | None,
     typer.Argument(
         metavar="RECIPE",
         callback=lambda text: text and recipe_named(text),
-        help="NAME, for recipes/NAME.yaml. Default: all.",
+        help="A recipe's name: NAME for recipes/NAME.yaml. Default: every recipe.",
     ),
 ]
 ProjectFolder = Annotated[
@@ -144,70 +146,133 @@ ProjectFolder = Annotated[
     typer.Option(
         "--project",
         metavar="DIR",
-        help="The project. Default: the current folder, or the nearest above.",
+        help="The project's folder. Default: the nearest project at or above the current folder.",
     ),
 ]
 TrainerArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="-- TRAINER_ARGUMENTS", help="Keys of `train`, as in: -- --seed 7"),
+    typer.Argument(
+        metavar="-- TRAINER_ARGUMENTS",
+        help="Everything after `--` sets keys of `train`: `-- --seed 7` means `--set "
+        "train.seed=7`. An outside trainer gets these words as you typed them.",
+    ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[
+    bool, typer.Option("--json", help="Print the result as one JSON object, for scripts.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Change a recipe key for this command, as in train.max_steps=50. Repeatable.",
+        help="Change a recipe key for this command only, as in `train.max_steps=50`. A value "
+        "that starts with `[`, `{` or a quote is read as YAML. Repeatable.",
     ),
 ]
 DataFraction = Annotated[
     float,
     typer.Option(
-        "--data-fraction", metavar="F", help="A trial with this share of the steps, such as 0.1."
+        "--data-fraction",
+        metavar="F",
+        help="Train for only this share of the steps, such as 0.1, as a trial.",
     ),
 ]
 Until = Annotated[
-    str | None, typer.Option("--until", metavar="STAGE", help=f"Stop after this stage: {STAGES}.")
+    str | None,
+    typer.Option(
+        "--until", metavar="STAGE", help=f"Stop after this stage. The stages are {STAGES}."
+    ),
 ]
-SkipExport = Annotated[bool, typer.Option("--skip-export", help="The same as --until weights.")]
+SkipExport = Annotated[
+    bool,
+    typer.Option("--skip-export", help="Stop after the training. The same as `--until weights`."),
+]
 Fresh = Annotated[
-    bool, typer.Option("--fresh", help="Start an unfinished training again, on today's sources.")
+    bool,
+    typer.Option(
+        "--fresh",
+        help="Start an unfinished training again from step 0, on the data as it is now. Its "
+        "old checkpoints are pruned.",
+    ),
 ]
 KeepSources = Annotated[
     bool,
     typer.Option(
         "--keep-sources",
-        help="Go on with an unfinished training, though its files were removed or corrected.",
+        help="Resume an unfinished training on the data that it started with, even though some "
+        "of those files have since been removed or corrected.",
     ),
 ]
 ClusterName = Annotated[
     str | None,
-    typer.Option("--cluster", metavar="NAME", help="Run on this cluster of weightline.yaml."),
-]
-Partition = Annotated[
-    str | None,
     typer.Option(
+        "--cluster",
+        metavar="NAME",
+        help="Run every job on this cluster from weightline.yaml. It overrides "
+        "`compute.cluster` and `compute.stages`, also in the recipes that this one starts "
+        "from.",
+    ),
+]
+
+
+def _partition_flag(default: str) -> Any:
+    return typer.Option(
         "--partition",
         metavar="KEY",
-        help="A partition: its first day, as in 2026-03-01, or its name.",
+        help="For a recipe with partitions: which one, by its first day (2026-03-01) or its name. "
+        f"Default: {default}.",
+    )
+
+
+Partition = Annotated[str | None, _partition_flag("the newest one whose period has ended")]
+BuiltPartition = Annotated[str | None, _partition_flag("the newest one that is built")]
+BegunPartition = Annotated[str | None, _partition_flag("the one that was started last")]
+PartitionOrAll = Annotated[str | None, _partition_flag("all of them")]
+TrialSettings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Use the trial that was run with this --set. Repeatable."
+    ),
+]
+TrialFraction = Annotated[
+    float,
+    typer.Option(
+        "--data-fraction", metavar="F", help="Use the trial that was run with this --data-fraction."
     ),
 ]
 Key = Annotated[
     str | None,
     typer.Option(
-        "--key", metavar="PREFIX", help="The model that has this key at any stage. See `history`."
+        "--key",
+        metavar="PREFIX",
+        help="Use the model with this key instead of the current one. `weightline history` "
+        "lists the keys. The first characters of the key of any of its stages are enough.",
     ),
 ]
 Alias = Annotated[
     str | None,
-    typer.Option("--alias", metavar="NAME", help="The released model with this alias."),
+    typer.Option(
+        "--alias",
+        metavar="NAME",
+        help="Use the recipe's released model that has this MLflow alias, such as champion.",
+    ),
 ]
 RecipeOrKey = Annotated[
     str | None,
     typer.Argument(
         metavar="RECIPE",
         callback=lambda text: text and recipe_named(text),
-        help="NAME, for recipes/NAME.yaml. With --key it may be left out.",
+        help="A recipe's name: NAME for recipes/NAME.yaml. With --key or --file, it can be "
+        "left out.",
+    ),
+]
+ModelName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="RECIPE",
+        callback=lambda text: text and recipe_named(text),
+        help="A recipe's name, or RECIPE@STEP for the model in one of its checkpoints. "
+        "With --key, it can be left out.",
     ),
 ]
 

@@ -63,7 +63,11 @@ def plan(
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Say what is reused, what would be built and why, and what that needs. It changes nothing."""
+    """Show what `run` would build, and what that would take.
+
+    For each stage, it says whether it is reused or would be built, and why. For a training, it
+    estimates the memory, hours and cost. It builds nothing.
+    """
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, cluster, trainer_arguments, partition)
     if overrides != NO_OVERRIDES and not recipe:

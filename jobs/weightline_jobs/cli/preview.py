@@ -33,12 +33,21 @@ def preview(
     settings: options.Settings = None,
     partition: options.Partition = None,
     cluster: Annotated[
-        str, typer.Option(metavar="NAME", help="Where to build the data set, if it is missing.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="The cluster from weightline.yaml that builds the data set, if it is not built "
+            "yet.",
+        ),
     ] = "local",
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Show examples as the model sees them, and the rows that are dropped. It trains nothing."""
+    """Show training examples as the model sees them.
+
+    It marks the text that is trained on, and says which rows are dropped and why. It builds the
+    data set if that is missing, and trains nothing.
+    """
     from weightline.ml.data.chat.preview import first_examples
 
     project = options.open_project(folder)

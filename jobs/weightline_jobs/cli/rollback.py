@@ -16,13 +16,19 @@ def rollback(
     to: Annotated[
         int | None,
         typer.Option(
-            metavar="VERSION", help="Go to this version instead, even one that was rolled back."
+            metavar="VERSION",
+            help="Move the alias to this MLflow version instead. It may be one that was rolled "
+            "back, so this also undoes a rollback.",
         ),
     ] = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Move a recipe's alias back to the release before."""
+    """Go back to a recipe's previous release.
+
+    It moves the recipe's MLflow alias, such as champion, to the model that had it before. Repeat it
+    to go further back. No run releases the rolled-back model again.
+    """
     from weightline.stages.releasing.publisher import Publisher, end_rollback
 
     project = options.open_project(folder)

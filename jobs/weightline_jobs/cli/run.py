@@ -33,18 +33,39 @@ def run(
     fresh: options.Fresh = False,
     keep_sources: options.KeepSources = False,
     clear_cache: Annotated[
-        bool, typer.Option("--clear-cache", help="Drop the nodes' compiled ops and cached files.")
+        bool,
+        typer.Option(
+            "--clear-cache",
+            help="Delete the compiled ops and cached files on the job's nodes before it starts. "
+            "Checkpoints are kept.",
+        ),
     ] = False,
     detached: Annotated[
-        bool, typer.Option("--detach", help="Return at once; the run goes on in the background.")
+        bool,
+        typer.Option(
+            "--detach",
+            help="Check the recipe and return, while the run goes on in the background. Watch it "
+            "with `status` or `logs --follow`.",
+        ),
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print each stage's job, and submit nothing.")
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="Print the command, script or manifests of each stage's job, and submit nothing.",
+        ),
     ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Build what a recipe is missing, and any recipe that it starts from, through Dagster."""
+    """Train a recipe's model, building only what is missing.
+
+    It also builds what it needs of the recipes that this one starts from. An unfinished training
+    resumes from its last checkpoint.
+
+    If --set, --data-fraction or trainer arguments change what is built, the run is a trial. A trial
+    is never released, and does not become the recipe's current model.
+    """
     project, last = options.open_project(folder), options.last_stage(until, skip_export)
     overrides = options.overrides_of(settings, data_fraction, cluster, trainer_arguments, partition)
     runs = runs_of(project, recipe, overrides, last, fresh, keep_sources, clear_cache)

@@ -29,23 +29,35 @@ class ServerName(enum.StrEnum):
 
 
 def serve(
-    recipe: options.RecipeOrKey = None,
+    recipe: options.ModelName = None,
     port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="On 127.0.0.1. 0 takes a free one.")
+        int,
+        typer.Option(
+            min=0,
+            max=65535,
+            metavar="N",
+            help="The port to listen on. With 0, it takes a free one.",
+        ),
     ] = 8000,
     server: Annotated[
         ServerName | None,
-        typer.Option(help="Default: vllm if it is installed and there is a GPU."),
+        typer.Option(
+            help="What generates the text. Default: vllm if it is installed and there is a GPU, "
+            "and otherwise transformers."
+        ),
     ] = None,
-    settings: options.Settings = None,
-    data_fraction: options.DataFraction = 1.0,
-    partition: options.Partition = None,
+    settings: options.TrialSettings = None,
+    data_fraction: options.TrialFraction = 1.0,
+    partition: options.BuiltPartition = None,
     key: options.Key = None,
     alias: options.Alias = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Serve a recipe's model on loopback, with OpenAI's chat and completions API."""
+    """Serve a model with OpenAI's API, on this machine.
+
+    It answers chat and completion requests at 127.0.0.1 until you press Ctrl-C. There is no login.
+    """
     from weightline.ml.serving.guard import HOST
 
     project, server = options.open_project(folder), _chosen(server)

@@ -30,7 +30,10 @@ def status(
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Say what is built, stale or running."""
+    """Show which stages are built, out of date or running.
+
+    A running job is shown with its progress. A recipe whose sources don't answer is `unknown`.
+    """
     project = options.open_project(folder)
     names = options.named(project, recipe, partition)
     if recipe and names[0] not in project.recipe_names():

@@ -35,18 +35,26 @@ _STOP_SECONDS = 30
 
 def ui(
     port: Annotated[
-        int, typer.Option(min=1, max=65535, metavar="PORT", help="For Dagster.")
+        int, typer.Option(min=1, max=65535, metavar="PORT", help="The port of the Dagster UI.")
     ] = 3000,
     mlflow_port: Annotated[
         int | None,
         typer.Option(
-            min=1, max=65535, metavar="PORT", help="For MLflow. Default: 5000, or a free one."
+            min=1,
+            max=65535,
+            metavar="PORT",
+            help="The port of the MLflow UI. Default: 5000, or a free one if that is taken.",
         ),
     ] = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Serve the Dagster UI, its daemon and MLflow, on loopback."""
+    """Start the Dagster and MLflow web UIs, and run schedules.
+
+    It serves them at 127.0.0.1 until you press Ctrl-C, along with Dagster's daemon, which runs the
+    schedules and sensors. MLflow is started only if the project tracks in a SQLite file, as it does
+    by default. A project can have one `ui` running at a time.
+    """
     from weightline_jobs.ui_api import Served, being_the_only_ui
 
     project = options.open_project(folder)

@@ -33,29 +33,41 @@ from weightline.store.store import Store
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import count_of, print_json, print_table, say
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Show what would be removed, and remove nothing.")
+]
 DEFAULT_AGE = "7d"
 OlderThan = Annotated[
-    str, typer.Option(metavar="DURATION", help="gc keeps whatever was used more recently.")
+    str,
+    typer.Option(
+        metavar="DURATION",
+        help="`gc` removes only what has not been used or written for this long, such as 12h "
+        "or 30d.",
+    ),
 ]
 Unowned = Annotated[
     bool,
     typer.Option(
         "--unowned",
-        help="With --superseded: what weightline 0.1.0 recorded in this store is this project's.",
+        help="With --superseded, treat what weightline 0.1.0 recorded, which names no project, "
+        "as this project's. It only matters for a store outside `.weightline/`, which "
+        "others may share.",
     ),
 ]
 
 
 def checkpoints(
     recipe: options.RecipeName,
-    settings: options.Settings = None,
-    data_fraction: options.DataFraction = 1.0,
-    partition: options.Partition = None,
+    settings: options.TrialSettings = None,
+    data_fraction: options.TrialFraction = 1.0,
+    partition: options.BegunPartition = None,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """List a training's complete checkpoints, and why each is kept."""
+    """List a training's checkpoints, and why each is kept.
+
+    It lists only complete checkpoints, and also works while the training runs.
+    """
     project = options.open_project(folder)
     overrides = options.overrides_of(settings, data_fraction, partition=partition)
     resolver = Resolver(project, recipe, _newest_trained(project, recipe, overrides))
@@ -94,11 +106,13 @@ def checkpoints(
 
 def prune(
     recipe: options.RecipeOrAll = None,
-    partition: options.Partition = None,
+    partition: options.PartitionOrAll = None,
     superseded: Annotated[
         bool,
         typer.Option(
-            "--superseded", help="Also end the policies and pins that the recipes no longer have."
+            "--superseded",
+            help="Also remove checkpoints that are kept only by a `checkpoints` section or a "
+            "RECIPE@STEP that the recipes no longer have.",
         ),
     ] = False,
     unowned: Unowned = False,
@@ -106,7 +120,11 @@ def prune(
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Remove the checkpoints that no recipe's policy or pin keeps."""
+    """Remove the checkpoints that no recipe asks to keep.
+
+    A recipe keeps checkpoints by its `checkpoints` section, or by starting from one as RECIPE@STEP.
+    `weightline checkpoints` shows why each is kept.
+    """
     project = options.open_project(folder)
     store, names = project.store, options.named(project, recipe, partition)
     if recipe:
@@ -152,8 +170,8 @@ def gc(
         bool,
         typer.Option(
             "--superseded",
-            help="Also remove the recipes' earlier models that were never released, "
-            "and the checkpoints of their earlier policies and pins.",
+            help="Also remove the recipes' earlier models that were never released, and do what "
+            "`prune --superseded` does.",
         ),
     ] = False,
     unowned: Unowned = False,
@@ -161,7 +179,12 @@ def gc(
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Remove from the store what no model, pin or run needs."""
+    """Free space in the store by removing what nothing needs.
+
+    It removes finished trials, data that no model was trained on, and the files of abandoned
+    attempts. It keeps every release, every model that was no trial, and whatever is being built, so
+    it is safe beside running jobs.
+    """
     seconds, project = seconds_of(older_than), options.open_project(folder)
     store, further = project.store, []
     unowned = _counts_unowned(project, superseded, unowned)
@@ -189,12 +212,21 @@ def gc(
 
 def verify(
     repairing: Annotated[
-        bool, typer.Option("--repair", help="Restore what is damaged, or have it built again.")
+        bool,
+        typer.Option(
+            "--repair",
+            help="Restore each damaged file from an equal copy. Where there is none, remove what "
+            "it belongs to, so that the next `run` builds that again.",
+        ),
     ] = False,
     as_json: options.AsJson = False,
     folder: options.ProjectFolder = None,
 ) -> None:
-    """Check every artifact and checkpoint in the store against its digests."""
+    """Check the store for missing or damaged files.
+
+    It reads every file of every artifact and checkpoint, and compares it with its recorded hash.
+    Without --repair, it exits 1 if any is missing or damaged.
+    """
     project = options.open_project(folder)
     store, verifier = project.store, Verifier(project.store)
     in_store, copies = verifier.damage(), copies_of(project)
