@@ -11,18 +11,29 @@ import psutil
 import pytest
 import typer
 
-from support import snapshots
+from support import json_fields, snapshots
 from support.frozen import VERSIONS, FrozenLab
-from weightline.base.errors import InputError
+from weightline.base.errors import InputError, StageFailed
 from weightline.ml.serving import transformers_server
 from weightline_jobs import report_server, ui_api
-from weightline_jobs.cli import run, ui
+from weightline_jobs.cli import backfill, run, running, ui
 from weightline_jobs.cli.commands import app
 from weightline_jobs.cli.output import print_error
 
 # Their keys are data, such as the names of recipes, or are internal.
 BY_NAME = {"inputs", "estimates", "attachments", "versions", "keys"}
 OPAQUE = {"metrics", "params", "details", "cluster", "scores", "training"}
+
+# Described, but only a further job or a second project would print them, with all within them.
+NOT_PRINTED_HERE = (
+    "compare.models[].step",
+    "lineage --file.other_exports[].",
+    "lineage.artifacts[].inputs.*.provides",
+    "show.inputs.*.provides",
+    "preview.cleaning",
+    "preview.examples[].extra",
+    "preview.examples[].source",
+)
 
 
 def fields(value, path):
@@ -93,6 +104,23 @@ def changes(lab):
     yield "verify", lab.ask("verify", code=1)
 
 
+def rarer_fields(lab, monkeypatch):
+    gaps = {"extends": "monthly", "partitions": {"if_empty": "skip"}}
+    lab.recipe("gaps", gaps)
+    yield "plan", lab.ask("plan", "gaps")
+    yield "run", lab.ask("run", "gaps")
+
+    def fail(*_):
+        raise StageFailed("wrong")
+
+    monkeypatch.setattr(running.Run, "_materialize", fail)
+    lab.recipe("rates", {"extends": "monthly", "sweep": {"train.learning_rate": [0.1]}})
+    january = ("--partition", "2020-01-01", "--until", "corpus")
+    yield "run", lab.ask("run", "rates", *january, code=1)
+    monkeypatch.setattr(backfill, "_build", lambda *_: None)
+    yield "backfill", lab.ask("backfill", "rates", "--to", "2020-01-01", code=1)
+
+
 def without_their_processes(lab, monkeypatch):
     """tests/jobs starts the real ones."""
     monkeypatch.setattr(run, "detach", lambda *_: (1, lab.root / "base.log"))
@@ -114,17 +142,34 @@ def without_their_processes(lab, monkeypatch):
     yield "serve", lab.ask("serve", "base", "--port", 0)
 
 
+def check_descriptions(printed):
+    """Those from which docs/reference/json.md is made."""
+    shapes, seen = json_fields.descriptions(), set()
+    for call, value in printed:
+        if call != "preview.metrics":
+            shape = shapes.get(call) or shapes[call.split()[0]]
+            seen.update(json_fields.checked(value, shape, call))
+    described = (each for call in shapes for each in json_fields.described(shapes[call], call))
+    never_printed = {path for path, shape, field in described if (shape, field.name) not in seen}
+    assert {path for path in never_printed if not path.startswith(NOT_PRINTED_HERE)} == set()
+    assert all(any(path.startswith(each) for path in never_printed) for each in NOT_PRINTED_HERE)
+
+
 def test_json_fields(tmp_path, capsys):
     lab = FrozenLab(VERSIONS[-1], tmp_path / "lab")
-    printed = dict(readings(lab))
+    printed = list(readings(lab))
     with pytest.MonkeyPatch.context() as patch:
-        printed.update(without_their_processes(lab, patch))
-    printed.update(changes(lab))
+        printed += without_their_processes(lab, patch)
+    printed += changes(lab)
+    with pytest.MonkeyPatch.context() as patch:
+        printed += rarer_fields(FrozenLab(VERSIONS[-1], tmp_path / "other"), patch)
     capsys.readouterr()
     app(["init", str(tmp_path / "new"), "--json"], standalone_mode=False)
-    printed["init"] = json.loads(capsys.readouterr().out)
-    assert typer.main.get_command(app).commands.keys() <= printed.keys(), "Add the new command."
+    printed.append(("init", json.loads(capsys.readouterr().out)))
+    asked = {call for call, _ in printed}
+    assert typer.main.get_command(app).commands.keys() <= asked, "Add the new command."
 
     print_error(InputError("wrong"), as_json=True)
-    printed["any error"] = json.loads(capsys.readouterr().out)
-    snapshots.check("json", (fact for name in printed for fact in fields(printed[name], name)))
+    printed.append((json_fields.ANY_ERROR, json.loads(capsys.readouterr().out)))
+    check_descriptions(printed)
+    snapshots.check("json", (fact for call, value in printed for fact in fields(value, call)))

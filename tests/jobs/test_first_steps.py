@@ -50,7 +50,9 @@ def test_status_goes_on_past_a_recipe_whose_hub_is_out_of_reach(weightline, empt
 
 
 def test_the_list_of_commands_cuts_no_sentence(weightline):
-    assert "..." not in weightline("--help").partition("Commands:")[2]
+    listed = weightline("--help").partition("Set up a project:")[2]
+
+    assert "verify" in listed and "..." not in listed
 
 
 def test_init_among_other_files_leaves_data_and_gitignore_alone(weightline, empty_lab):

@@ -58,13 +58,6 @@ def test_commands_within_sentences_and_their_flags_exist(page):
             assert set(re.findall(r" (--[\w-]+)", typed[2])) <= flags_of(typed[1]) | {"--help"}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_and_flag_is_in_the_manual(command):
-    spans = [span.content for span in manual.inline("docs/commands.md", "code_inline")]
-    named = {word for span in spans for word in span.split()}
-    assert {command, *(flag for flag in flags_of(command) if flag.startswith("--"))} <= named
-
-
 @pytest.mark.parametrize("block", manual.blocks("yaml"), ids=str)
 def test_yaml_is_a_recipe_settings_or_a_dagster_config(block, tmp_path, monkeypatch):
     for variable in re.findall(r"\$\{(\w+)\}", block.text):

@@ -29,7 +29,8 @@ from weightline.store.cache import FileCache
 from weightline.store.manifest import Manifest, StoredFile
 from weightline.store.storage import in_parallel
 from weightline_jobs.cli import options
-from weightline_jobs.cli.history import print_learners
+from weightline_jobs.cli.history import LearnersJson, print_learners
+from weightline_jobs.cli.json_fields import Both
 from weightline_jobs.cli.lookup import Found, chosen_by_flag, find
 from weightline_jobs.cli.options import to_look_up
 from weightline_jobs.cli.output import count_of, print_json, say, summary_of
@@ -306,3 +307,39 @@ def _as_json(manifest: Manifest, uri: str) -> dict[str, Any]:
 def _some(lines: list[str]) -> list[str]:
     more = [f"and {len(lines) - _FILES_SHOWN:,} more; --json lists them all"]
     return lines[:_FILES_SHOWN] + more if len(lines) > _FILES_SHOWN else lines
+
+
+class Located:
+    uri: str
+    """Where its files are in the store, as a path or URL."""
+
+
+class GetJson:
+    key: str
+    """The key of what was copied."""
+    digest: str
+    """A hash of its content."""
+    folder: str
+    """The folder, as you gave it."""
+    files: list[str]
+    """The files, as paths within the folder."""
+    stale: bool
+    """True if it is the last that was built, because the recipe has changed since or can't be
+    read."""
+    missed_gates: list[str]
+    """The release gates that the model missed, in words."""
+    rolled_back: bool
+    """Whether the model's release was rolled back."""
+
+
+class LineageJson:
+    artifacts: list[Both[Manifest, Located]]
+    """The manifest of each stage, after those of its inputs."""
+
+
+JSON = {
+    "show": Both[Manifest, Located],
+    "get": GetJson,
+    "lineage": LineageJson,
+    "lineage --file": LearnersJson,
+}

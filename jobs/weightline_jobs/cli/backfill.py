@@ -8,11 +8,12 @@ import typer
 
 from weightline.base.progress import Work, showing
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import Failure, OfRecipe
 from weightline_jobs.cli.output import count_of, paint, print_json, print_table, printable, say
-from weightline_jobs.cli.running import stage_json
+from weightline_jobs.cli.running import BuiltStage, stage_json
 
 if TYPE_CHECKING:
-    from weightline_jobs.backfill.partitions import Backfill, Partition
+    from weightline_jobs.backfill.partitions import Backfill, Partition, Status
 
 
 def backfill(
@@ -117,3 +118,21 @@ def _as_json(partition: "Partition") -> dict[str, str]:
 
 def _one_line(text: str) -> str:
     return printable(text).partition("\n")[0]
+
+
+class Backfilled(OfRecipe):
+    status: "Status"
+    """How it ended. `build` is for `--dry-run`, `skipped` is empty, `refused` missed a gate, and
+    `stopped` was interrupted or needs one that failed."""
+    reason: str
+    """Why, in words. It may be empty."""
+
+
+class BackfillJson(Failure):
+    stages: list[BuiltStage]
+    """The stages that were built or reused. With `--dry-run`, it is empty."""
+    partitions: list[Backfilled]
+    """Every partition of the range."""
+
+
+JSON = {"backfill": BackfillJson}

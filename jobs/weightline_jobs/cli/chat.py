@@ -93,3 +93,18 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line.rstrip("\r\n")
+
+
+class Turn:
+    prompt: str
+    """What you wrote."""
+    reply: str
+    """What the model wrote."""
+
+
+class ChatJson:
+    turns: list[Turn]
+    """One for `--prompt`, or else one for each line of standard input."""
+
+
+JSON = {"chat": ChatJson}

@@ -15,6 +15,7 @@ from weightline.base.errors import InputError
 from weightline.base.hashing import fingerprint
 from weightline.base.units import format_count
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import OfRecipe, Sometimes
 from weightline_jobs.cli.output import Messages, print_json, printable, say
 
 if TYPE_CHECKING:
@@ -218,3 +219,32 @@ def _as_json(comparison: "Comparison", rows: Sequence["Row"]) -> dict[str, Any]:
         "different_data": [row.metric for row in rows if not row.on_same_data],
         "not_built": comparison.not_built,
     }
+
+
+class ComparedModel(OfRecipe):
+    name: str
+    """The heading of its column."""
+    trial: int | None
+    """Its number among the recipe's trials, or null if it is not listed as one."""
+    step: Sometimes[int]
+    """Only for `RECIPE@STEP`: the step."""
+    keys: dict[str, str]
+    """The key of each of its stages."""
+    metrics: dict[str, float]
+    """The metrics of its evaluation and its training, by name."""
+    params: dict[str, Any]
+    """Its value of each parameter in which the models differ."""
+    best: list[str]
+    """The metrics in which it is the best."""
+
+
+class CompareJson:
+    models: list[ComparedModel]
+    """The models, in the order of the table's columns."""
+    different_data: list[str]
+    """The metrics that were not all taken on the same data, and so don't compare."""
+    not_built: list[str]
+    """The sweep points and partitions that have no model yet."""
+
+
+JSON = {"compare": CompareJson}

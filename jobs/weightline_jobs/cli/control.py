@@ -14,7 +14,7 @@ from weightline.engine.partitions import cancellation_scope, label
 from weightline.engine.placement import Clusters
 from weightline.engine.project import Project
 from weightline.job.observer import Observer
-from weightline.job.task import Attempt, Cursor, attempts, task_prefix
+from weightline.job.task import Attempt, Cause, Cursor, attempts, task_prefix
 from weightline.recipe.sweep import SEPARATOR
 from weightline.runtime import supervisor
 from weightline.runtime.lease import is_leased
@@ -23,6 +23,7 @@ from weightline.store.history import History, record_cancellation
 from weightline.store.storage import in_parallel
 from weightline_jobs.cli import options
 from weightline_jobs.cli.detach import is_running_detached
+from weightline_jobs.cli.json_fields import OfStage
 from weightline_jobs.cli.output import print_json, printable, say
 
 # Between two stages of a run, nothing is live for a moment.
@@ -246,3 +247,36 @@ class _LogReader:
     def _show(self, text: str) -> None:
         if not self._as_json:
             print(printable(text), end="", flush=True)
+
+
+class LoggedAttempt(OfStage):
+    attempt: int
+    """The attempt's number."""
+    job: str
+    """The job's name on its cluster."""
+    output: str
+    """What its workers wrote."""
+    outcome: Cause | None
+    """How it ended, or null while it runs."""
+    message: str | None
+    """The same in words, or null while it runs."""
+
+
+class LogsJson:
+    attempts: list[LoggedAttempt]
+    """The attempts at each stage's newest job."""
+    whole: bool
+    """False if only the end of the output is here. `--all` gives all of it."""
+
+
+class CancelledJob(OfStage):
+    key: str
+    """The key of what it was building."""
+
+
+class CancelJson:
+    cancelled: list[CancelledJob]
+    """The jobs that were stopped."""
+
+
+JSON = {"logs": LogsJson, "cancel": CancelJson}

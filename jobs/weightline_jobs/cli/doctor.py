@@ -8,6 +8,7 @@ import typer
 
 from weightline.base.findings import Finding
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import Both
 from weightline_jobs.cli.output import paint, print_json, printable
 
 
@@ -46,3 +47,18 @@ def _lines(finding: Finding) -> str:
     text = printable(f"{finding.subject}: {finding.detail}\n{finding.fix}".strip())
     margin = 2 + len(finding.status)
     return f"  {paint(finding.status)}{textwrap.indent(text, ' ' * 11)[margin:]}"
+
+
+class InArea:
+    area: str
+    """`settings`, `store`, `tracking`, `recipes` or `cluster NAME`."""
+
+
+class DoctorJson:
+    ok: bool
+    """Whether no check failed. Warnings don't count."""
+    findings: list[Both[InArea, Finding]]
+    """The result of each check."""
+
+
+JSON = {"doctor": DoctorJson}

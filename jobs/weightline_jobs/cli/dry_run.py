@@ -7,6 +7,7 @@ from typing import Any
 from weightline.engine.dry_run import DryRun, StageSubmission
 from weightline.engine.partitions import label
 from weightline.stages.external.back_end import ShownCommand
+from weightline_jobs.cli.json_fields import PlannedStage, Sometimes
 from weightline_jobs.cli.output import print_json, printable, say
 from weightline_jobs.cli.running import Run
 
@@ -68,3 +69,26 @@ def _as_json(described: StageSubmission) -> dict[str, Any]:
         **({"command": command.words} if command else {}),
         **({"steps": size.steps, "tokens": size.tokens} if size else {}),
     }
+
+
+class StageJob(PlannedStage):
+    key: str | None
+    """Its key, or null until its inputs are built."""
+    cluster: str | None
+    """The cluster of its job, or null if it runs in the orchestrator."""
+    job: str | None
+    """The command, script or manifests that would be submitted, or null if it has no job."""
+    command: Sometimes[list[str]]
+    """Only for a stage that runs a command of yours: its words. Braces stand for what only a node
+    knows."""
+    steps: Sometimes[int | None]
+    """Only for an outside trainer: its steps, if they are known."""
+    tokens: Sometimes[int | None]
+    """Only for an outside trainer: its tokens, if they are known."""
+
+
+class DryRunJson:
+    stages: list[StageJob]
+    """Every stage, in order."""
+    warnings: list[str]
+    """What is missing or could not be reached, such as an input file or the store."""

@@ -43,3 +43,26 @@ def du(
     print_table([*table, ["total", format_bytes(total)]])
     age = ["--older-than", older_than] * (older_than != DEFAULT_AGE)
     say(f"`{options.command_line('gc', *age)}` would free {format_bytes(freed)}.")
+
+
+class Usage:
+    project: str | None
+    """The project that it belongs to, or null if none is recorded."""
+    recipe: str | None
+    """The recipe that made it, or null if it belongs to none."""
+    kind: str
+    """A stage's name, `checkpoints`, `records`, or `shared` for work that no artifact refers to."""
+    bytes: int
+    """Its size. Each byte of the store is counted once."""
+
+
+class DuJson:
+    usage: list[Usage]
+    """The store's contents, by project, recipe and kind."""
+    bytes: int
+    """The size of the whole store."""
+    bytes_gc_would_free: int
+    """What `gc` would free with the same `--older-than`."""
+
+
+JSON = {"du": DuJson}

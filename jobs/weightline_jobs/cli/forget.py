@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -22,6 +22,7 @@ from weightline.recipe.recipe_files import RECIPE_SUFFIXES
 from weightline.store.history import History
 from weightline.tracking.connection import without_credentials
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import OfStage
 from weightline_jobs.cli.output import count_of, print_json, print_table, printable, say
 from weightline_jobs.cli.upkeep import DryRun
 from weightline_jobs.status_line import status_line
@@ -217,3 +218,50 @@ def _confirm(can_ask: bool) -> None:
     print("Delete them for good? Type yes: ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise Cancelled("nothing is deleted.")
+
+
+class ForgottenStage(OfStage):
+    key: str
+    """Its key."""
+    finished: bool
+    """False if it was begun and never finished."""
+    checkpoints: int
+    """How many checkpoints go with it."""
+
+
+class ForgottenRelease:
+    recipe: str
+    """The recipe that released it."""
+    version: int
+    """Its version in MLflow."""
+
+
+class Spared:
+    what: str
+    """What stays, in words."""
+    needed_by: str
+    """Who or what still needs it."""
+
+
+class ForgetJson:
+    kind: Literal["file", "key", "recipe"]
+    """What you asked it to forget."""
+    name: str
+    """The file, key or recipe."""
+    removed: list[ForgottenStage]
+    """The artifacts and unfinished work that go."""
+    releases: list[ForgottenRelease]
+    """The releases that go."""
+    aliases: list[str]
+    """The aliases that lose their model, as `RECIPE@ALIAS`."""
+    left: list[Spared]
+    """What stays in the store, because something else needs it."""
+    out_of_reach: list[str]
+    """Where copies may remain that it can't delete, in words."""
+    bytes_freed: int
+    """The size of what goes."""
+    dry_run: bool
+    """True with `--dry-run`, when nothing was deleted."""
+
+
+JSON = {"forget": ForgetJson}

@@ -1,7 +1,7 @@
 """`weightline history`, and the list of models that `lineage --file` prints."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from weightline.engine.descendants import learnt_from
 from weightline.engine.model_history import history as read_history
@@ -9,6 +9,7 @@ from weightline.engine.model_summary import Model
 from weightline.engine.partitions import label
 from weightline.engine.project import Project
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import Both, OfRecipe
 from weightline_jobs.cli.output import (
     count_of,
     print_json,
@@ -119,3 +120,45 @@ def _releases(model: Model) -> str:
 def _as_json(model: Model) -> dict[str, Any]:
     releases = [asdict(each) | {"at": each.at.isoformat()} for each in model.releases]
     return asdict(model) | {"at": model.at.isoformat(), "releases": releases}
+
+
+class HistoryJson:
+    models: list[Model]
+    """Every model that the recipe has had, oldest first."""
+
+
+class Learner:
+    through: Literal["data", "parent", "tokenizer"]
+    """Whether it was trained on the file, comes from a model that was, or has only a vocabulary
+    that was learnt from it."""
+    present_content: bool
+    """Whether it learnt from the file as it is now, and not only as it once was."""
+
+
+class UnfinishedTraining(OfRecipe):
+    key: str
+    """The training's key."""
+
+
+class OtherExport:
+    project: str | None
+    """The project that made it, if that was recorded."""
+    recipe: str
+    """The recipe that made it."""
+    key: str
+    """The export's key."""
+
+
+class LearnersJson:
+    file: str
+    """The file's name or URL."""
+    models: list[Both[Model, Learner]]
+    """This project's models that learnt from the file."""
+    unfinished: list[UnfinishedTraining]
+    """The unfinished trainings whose checkpoints learnt from it."""
+    other_exports: list[OtherExport]
+    """Exports that learnt from it but are in no history of this project, such as another project's
+    or those of `RECIPE@STEP`."""
+
+
+JSON = {"history": HistoryJson}

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +12,9 @@ from weightline.base.errors import InputError
 from weightline.recipe.recipe_files import RECIPE_SUFFIXES
 from weightline_jobs.cli import options
 from weightline_jobs.cli.output import print_json, say
+
+if TYPE_CHECKING:
+    from weightline.engine.importers.draft import Entry
 
 
 def import_(
@@ -140,3 +143,18 @@ def _write(path: Path, text: str) -> None:
         unfinished.replace(path)
     except OSError as error:
         raise InputError(f"recipes/{path.name}: can't be written: {error.strerror}.") from None
+
+
+class ImportJson:
+    recipe: str
+    """The new recipe's name."""
+    file: str
+    """The path of the recipe's file."""
+    keys: "list[Entry]"
+    """What became of each key."""
+    cluster: dict[str, Any]
+    """Settings of the original that belong to a cluster in `weightline.yaml`, for you to add
+    there."""
+
+
+JSON = {"import": ImportJson}

@@ -55,3 +55,27 @@ def _node_json(size: Size) -> dict[str, Any]:
         "grace_seconds": size.grace_seconds,
         "derived": derived + ["grace_period"] * size.is_grace_derived,
     }
+
+
+class Nodes:
+    nodes: int
+    """How many nodes."""
+    gpus_per_node: int
+    """The GPUs of each node."""
+    cpus: float | None
+    """The cores of each node. Null leaves it to the cluster."""
+    memory_gb: float | None
+    """The memory of each node. Null leaves it to the cluster."""
+    disk_gb: float | None
+    """The disk of each node. Null leaves it to the cluster."""
+    grace_seconds: float
+    """How long the job has to save when it is told to stop."""
+    derived: list[str]
+    """Which of `cpus`, `memory`, `disk` and `grace_period` weightline worked out itself."""
+
+
+class Placed:
+    cluster: str
+    """The cluster's name."""
+    server: Nodes | None
+    """What its server, such as vLLM's, asks for, without `cluster` and `server`. Or null."""

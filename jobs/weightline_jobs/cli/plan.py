@@ -28,9 +28,10 @@ from weightline.recipe.recipe import Recipe
 from weightline.runtime.spending import format_money
 from weightline.tracking.connection import without_credentials
 from weightline_jobs.cli import options
-from weightline_jobs.cli.machines import machines_json, print_machines
+from weightline_jobs.cli.json_fields import Both, PlannedStage
+from weightline_jobs.cli.machines import Nodes, Placed, machines_json, print_machines
 from weightline_jobs.cli.output import count_of, print_json, print_table, printable, say
-from weightline_jobs.cli.running import skipped_json
+from weightline_jobs.cli.running import Skips, skipped_json
 
 _REASON_WIDTH = 84
 
@@ -299,3 +300,21 @@ def _beside(needs: Estimate) -> Iterator[tuple[str, str]]:
     yield "each node", f"uses {memory} of host memory and {disk} of scratch disk"
     each, kept = format_gb(needs.checkpoint_gb), format_gb(needs.checkpoint_storage_gb)
     yield "checkpoints", f"{each} each, up to {kept} in the store"
+
+
+class SizedStage(PlannedStage):
+    machines: Both[Nodes, Placed] | None
+    """What its job asks for. Null if it is reused or has no job."""
+
+
+class PlanJson(Skips):
+    stages: list[SizedStage]
+    """Every stage, in order."""
+    estimate: Estimate
+    """The size and needs of the training. A null is unknown, and a GB is 10^9 bytes. If several
+    recipes are planned, it has no figures: use `estimates`."""
+    estimates: dict[str, Estimate]
+    """The estimate of each recipe, by the recipe's name."""
+
+
+JSON = {"plan": PlanJson}

@@ -11,6 +11,7 @@ from weightline.engine.resolver import Resolver
 from weightline.job.build_context import Artifact
 from weightline.job.stage import Role
 from weightline.ml.data.cleaning.summary import cleaning_in
+from weightline.ml.data.cleaning.tally import Tally
 from weightline.ml.data.sources.local import data_of
 from weightline.ml.data.sources.remote import without_secrets
 from weightline.ml.objectives import OBJECTIVES
@@ -20,6 +21,7 @@ from weightline.store.ancestry import Ancestry
 from weightline.store.manifest import Manifest
 from weightline_jobs.cli import options
 from weightline_jobs.cli.cleaning import print_cleaning
+from weightline_jobs.cli.json_fields import Sometimes
 from weightline_jobs.cli.lookup import reading_cache
 from weightline_jobs.cli.options import to_build
 from weightline_jobs.cli.output import count_of, print_json, printable, summary_of
@@ -125,3 +127,59 @@ def _print_example(number: int, example: dict[str, Any]) -> None:
         text = json.dumps(value, ensure_ascii=False)
         print(printable(f"   {name}: {text[:200]}{'…' * (len(text) > 200)}"))
     print()
+
+
+class Piece:
+    text: str
+    """Its text."""
+    trained: bool
+    """Whether it is trained on."""
+
+
+class TokenSequence:
+    name: str
+    """What it is, such as `document`, `chosen` or `rejected`."""
+    tokens: int
+    """Its length in tokens."""
+    trained_tokens: int
+    """How many of those are trained on."""
+    pieces: list[Piece]
+    """Its text, cut wherever the trained part starts or ends."""
+
+
+class Example:
+    sequences: list[TokenSequence]
+    """What the model sees of it. A preference pair has two."""
+    extra: Sometimes[dict[str, Any]]
+    """Only for GRPO: the row's other columns, which rewards can read."""
+    source: Sometimes[str]
+    """Only in a mixture: the source that it comes from."""
+
+
+class Dropped:
+    reason: str
+    """Why they were dropped."""
+    rows: int
+    """How many there are."""
+    places: list[str]
+    """Where the first few are."""
+
+
+class PreviewJson:
+    recipe: str
+    """The recipe's name."""
+    objective: str
+    """Its `train.objective`."""
+    examples: list[Example]
+    """The first training examples."""
+    metrics: dict[str, float]
+    """The data set's metrics, by name."""
+    dropped: list[Dropped]
+    """The rows that were left out of the data set, by reason."""
+    warnings: list[str]
+    """What looks wrong with the data, in words."""
+    cleaning: Sometimes[Tally]
+    """Only with `data.clean` or `data.transform`: what they did to the training rows."""
+
+
+JSON = {"preview": PreviewJson}

@@ -56,3 +56,28 @@ def _tell(recipe: str, left: Release, reached: Release, as_json: bool) -> None:
 def _as_json(release: Release) -> dict[str, Any]:
     export = {"key": release.export.key, "digest": release.export.digest}
     return {"version": release.version, "partition": release.partition, **export}
+
+
+class AliasedRelease:
+    version: int
+    """Its version in MLflow."""
+    partition: str | None
+    """Its partition, or null if the recipe has none."""
+    key: str
+    """The key of its export."""
+    digest: str
+    """A hash of the export's content."""
+
+
+class RollbackJson:
+    recipe: str
+    """The recipe's name."""
+    alias: str
+    """The alias that was moved."""
+    from_: AliasedRelease
+    """The release that had the alias."""
+    to: AliasedRelease
+    """The release that has it now."""
+
+
+JSON = {"rollback": RollbackJson}

@@ -1,6 +1,6 @@
 """`weightline run`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,9 +15,10 @@ from weightline.stages.releasing.record import rollback_notice
 from weightline.store.history import CancellationWatch
 from weightline_jobs.cli import options
 from weightline_jobs.cli.detach import detach, inherited_cancellations
-from weightline_jobs.cli.dry_run import print_dry_run
+from weightline_jobs.cli.dry_run import DryRunJson, print_dry_run
+from weightline_jobs.cli.json_fields import Failure, Sometimes
 from weightline_jobs.cli.output import print_json, printable, say
-from weightline_jobs.cli.running import Ending, Run, warn_of_unset_secrets
+from weightline_jobs.cli.running import BuiltStage, Ending, Run, Skips, warn_of_unset_secrets
 from weightline_jobs.cli.sweeping import run_sweep
 
 
@@ -179,3 +180,34 @@ def _say_next(commands: list[tuple[str, ...]], overrides: Overrides | None = Non
     say("\nNext:")
     for words in commands:
         say(f"  {options.command_line(*words, overrides=None if words == ('ui',) else overrides)}")
+
+
+class FailedPoint:
+    recipe: str
+    """The point's name."""
+    error: str
+    """Why it failed."""
+
+
+class RunJson(Failure, Skips):
+    stages: list[BuiltStage]
+    """The stages that were built or reused, in order. After a failure, those that had finished."""
+    failed: Sometimes[list[FailedPoint]]
+    """Only for a sweep: the points that failed."""
+
+
+class Detached:
+    pid: int
+    """Its process id."""
+    log: str
+    """The file that its progress goes to."""
+
+
+class DetachedJson:
+    stages: list[Any]
+    """Always empty, since nothing is built yet."""
+    detached: Detached
+    """The run in the background."""
+
+
+JSON = {"run": RunJson, "run --detach": DetachedJson, "run --dry-run": DryRunJson}

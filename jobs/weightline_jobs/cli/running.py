@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from weightline.base.errors import EmptyPartition, WeightlineError
 from weightline.engine.graph import build_order
 from weightline.engine.partitions import cancellation_scopes
 from weightline.engine.plan import Decision
 from weightline.engine.resolver import Resolver
+from weightline_jobs.cli.json_fields import OfRecipe, OfStage, Sometimes
 from weightline_jobs.cli.output import Messages, print_error, print_json, say
 
 if TYPE_CHECKING:
@@ -128,3 +129,26 @@ def stage_json(result: "Materialized") -> dict[str, Any]:
 def skipped_json(resolver: Resolver, empty: EmptyPartition) -> dict[str, Any]:
     partition = resolver.overrides.partition
     return {"recipe": resolver.target, "partition": partition, "reason": str(empty)}
+
+
+class BuiltStage(OfStage):
+    status: Literal["built", "reused"]
+    """Whether it was built now, or was in the store already."""
+    key: str
+    """Its key, a hash of the stage, its parameters and its inputs."""
+    digest: str
+    """A hash of its content."""
+    uri: str
+    """Where its files are in the store."""
+    metrics: dict[str, float]
+    """Its metrics, by name."""
+
+
+class Skipped(OfRecipe):
+    reason: str
+    """Why it has nothing to train on."""
+
+
+class Skips:
+    skipped: Sometimes[list[Skipped]]
+    """Only if there are any: the empty partitions that `if_empty: skip` passes over."""

@@ -42,8 +42,9 @@ def serve(
     server: Annotated[
         ServerName | None,
         typer.Option(
+            metavar="|".join(ServerName),
             help="What generates the text. Default: vllm if it is installed and there is a GPU, "
-            "and otherwise transformers."
+            "and otherwise transformers.",
         ),
     ] = None,
     settings: options.TrialSettings = None,
@@ -121,3 +122,19 @@ def _dtype_on_cpu(project: Project, found: Found) -> str:
     with contextlib.suppress(InputError):  # The recipe may be broken or gone.
         return project.recipe(found.ref.recipe, found.overrides).model.dtype or "float32"
     return "float32"
+
+
+class ServeJson:
+    """It is printed once the model answers, and the command then goes on serving."""
+
+    url: str
+    """The base URL to give to an OpenAI client."""
+    model: str
+    """The model's name in requests, which is the recipe's."""
+    key: str
+    """The key of the export that is served."""
+    server: ServerName
+    """What generates the text."""
+
+
+JSON = {"serve": ServeJson}

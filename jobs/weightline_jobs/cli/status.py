@@ -19,6 +19,7 @@ from weightline.stages import STAGE_NAMES
 from weightline.stages.external.stage_selection import exports
 from weightline.store.manifest import now
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import OfRecipe
 from weightline_jobs.cli.output import print_json, print_table, printable, summary_of
 
 _LIVE = ("running", "queued")
@@ -131,3 +132,26 @@ def _progress(activity: Activity) -> str:
     elif latest := activity.attempt.latest("progress"):
         parts.append(str(Progress.read(latest.data)))
     return printable(", ".join(filter(None, parts)))
+
+
+class StageStatus(OfRecipe):
+    stage: str | None
+    """The stage's name, or null in a line about the whole recipe."""
+    status: str
+    """Of a stage: `built`, `frozen`, `stale` (built before a change), `missing`, `queued`,
+    `running`, `interrupted`, `cancelled`, `failed`, or `unpublished` (its job has finished, and the
+    next `run` takes the result). Of a recipe: `partitions` (`detail` counts those with a model),
+    `empty` (it has nothing to train on yet), `broken` (it has a fault) or `unknown` (its sources
+    don't answer)."""
+    detail: str
+    """Its metrics, its progress or the reason, in words."""
+    trial: bool
+    """Whether it is the job of a trial."""
+
+
+class StatusJson:
+    stages: list[StageStatus]
+    """A line for each stage of each recipe, and for each other job that is running."""
+
+
+JSON = {"status": StatusJson}

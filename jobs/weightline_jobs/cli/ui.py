@@ -20,6 +20,7 @@ from weightline.base.units import format_duration
 from weightline.engine.project import Project
 from weightline.store.disk import require_writable
 from weightline_jobs.cli import options
+from weightline_jobs.cli.json_fields import Sometimes
 from weightline_jobs.cli.output import print_json, say
 from weightline_jobs.instance import SECONDS_TO_LOAD, dagster_home, plain_path_to
 from weightline_jobs.status_line import status_line
@@ -215,3 +216,15 @@ def _usual_or_free(usual: int, promised: dict[str, int]) -> int:
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((_HOST, port)) == 0
+
+
+class UiJson:
+    """It is printed once the servers listen, and the command then goes on serving."""
+
+    dagster: str
+    """The URL of the Dagster UI."""
+    mlflow: Sometimes[str]
+    """Only if this command serves MLflow too: its URL."""
+
+
+JSON = {"ui": UiJson}

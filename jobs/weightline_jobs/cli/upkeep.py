@@ -341,3 +341,69 @@ def _say_further(further: Sequence[Removal], command: str, what: str) -> None:
 def _say_total(removed: Sequence[Removal], dry_run: bool) -> None:
     freed = format_bytes(sum(each.size for each in removed))
     say(f"{'Would free' if dry_run else 'Freed'} {freed}." if removed else "Nothing to remove.")
+
+
+class KeptCheckpoint:
+    step: int
+    """The step after which it was saved."""
+    uri: str
+    """Where it is in the store."""
+    bytes: int
+    """Its size."""
+    kept_because: list[str]
+    """The reasons to keep it, such as `keep_last`. If there are none, `prune` would remove it."""
+
+
+class CheckpointsJson:
+    checkpoints: list[KeptCheckpoint]
+    """The complete checkpoints, oldest first."""
+
+
+class Removed:
+    what: str
+    """What it is, in words."""
+    uri: str
+    """Its place in the store."""
+    bytes: int
+    """Its size."""
+
+
+class RemovalJson:
+    removed: list[Removed]
+    """What was removed, or with `--dry-run` would be."""
+    bytes_freed: int
+    """The size of `removed`."""
+    superseded: list[Removed]
+    """What `--superseded` would remove as well. `gc` works that out only with `--dry-run`."""
+    bytes_superseded: int
+    """The size of `superseded`."""
+    dry_run: bool
+    """True with `--dry-run`, when nothing was removed."""
+
+
+class Damaged:
+    kind: str
+    """`artifact`, `checkpoint`, `memo`, `shared file` or `released copy`."""
+    uri: str
+    """Where it is."""
+    problem: str
+    """What is wrong with it."""
+
+
+class VerifyJson:
+    files: int
+    """How many files of the store were checked."""
+    bytes: int
+    """Their size."""
+    damaged: list[Damaged]
+    """What was found missing or damaged, before any repair."""
+    repaired: bool
+    """Whether `--repair` had something to restore or remove."""
+
+
+JSON = {
+    "checkpoints": CheckpointsJson,
+    "prune": RemovalJson,
+    "gc": RemovalJson,
+    "verify": VerifyJson,
+}

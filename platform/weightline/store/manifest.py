@@ -43,24 +43,30 @@ class StoredFile(Record):
     path: InnerPath
     """Its name within the artifact."""
     size: int = Field(ge=0)
+    """In bytes."""
     sha256: str | None = Field(None, pattern="^[0-9a-f]{64}$")
-    """Unknown only for a remote source, which has a `version` instead."""
+    """The hash of its content. Unknown only for a remote source, which has a `version` instead."""
     stored_at: InnerPath | None = None
-    """Where it lies in the store."""
+    """Where it lies in the store, if it was stored."""
     pinned_at: str | None = None
-    """Or the URL or absolute path where it was left."""
+    """If it was not stored, the URL or absolute path where it was left."""
     version: str | None = None
+    """What identifies the content of a remote source, such as its ETag."""
     source: str | None = None
-    """What the user calls it, for messages and lineage."""
+    """For a source file, the name under which the recipe found it."""
     in_digest: bool = True
+    """Whether it counts towards the artifact's `digest`."""
 
 
 class Input(Record):
     stage: str
+    """The stage that made the input."""
     key: str
+    """The input's key."""
     digest: str
+    """The input's digest."""
     provides: str | None = Field(None, exclude_if=lambda role: role is None)
-    """Set only where the stage's role is not its name."""
+    """Only where the stage stands in for another: the name of that one."""
 
     @property
     def role(self) -> str:
@@ -71,42 +77,65 @@ class Machine(Record):
     """What one node of a task saw when it started."""
 
     host: str
+    """The node's host name."""
     gpus: list[str] = []
+    """The names of its GPUs."""
     versions: dict[str, str] = {}
+    """The versions of its libraries, by name."""
 
 
 class Provenance(Record):
     """How an artifact was made. None of it enters the key."""
 
     recipe: str
+    """The recipe that first asked for it. Others may reuse it."""
     project: str | None = None
+    """That recipe's project. weightline 0.1.0 did not record it."""
     partition: str | None = None
+    """The partition that it was built for, if any."""
     trial: bool = False
+    """Whether a trial built it."""
     at: datetime = Field(default_factory=now)
+    """When it was made."""
     seconds: float = 0.0
+    """How long that took."""
     cluster: str | None = None
+    """The cluster of its job, if it had one."""
     dagster_run_id: str | None = None
+    """The Dagster run that built it, if any."""
     versions: dict[str, str] = {}
+    """The versions of weightline and its libraries, by name."""
     machines: list[Machine] = []
+    """The nodes of its job."""
 
 
 class Manifest(Record):
     format: int = FORMAT
+    """The format of this record."""
     stage: Name
+    """The stage's name."""
     version: int
+    """The version of the stage's code. It rises when the stage's results are corrected."""
     key: Name
+    """A hash of the stage, its version, its parameters and its inputs' digests."""
     digest: str
+    """A hash of the content that later stages read."""
     params: dict[str, Any]
+    """The parameters that decide its result. Their names may change between releases."""
     inputs: dict[str, Input]
+    """The artifacts that it was made from, by role."""
     attachments: dict[str, str] = {}
     """Digests of the local files that went in, by role."""
     folder: InnerPath
-    """Where its own files lie in the store."""
+    """Where its own files lie, as a path within the store."""
     files: list[StoredFile]
+    """Its files."""
     metrics: Metrics
+    """Its metrics, by name."""
     details: dict[str, Any] = {}
-    """What the stage has to say beyond numbers, such as samples."""
+    """What the stage has to say beyond numbers, such as samples. It may change between releases."""
     made: Provenance
+    """When, where and for which recipe it was made."""
 
     @property
     def size(self) -> int:

@@ -24,45 +24,69 @@ class Estimate:
     """Its fields are those of `plan --json`. None is unknown. A GB is 10^9 bytes."""
 
     parameters: int | None = None
+    """How many parameters the model has."""
     steps: int | None = None
+    """How many steps the training has."""
     tokens: int | None = None
+    """How many tokens it trains on."""
     memory_gb: float | None = None
-    """At the peak, for each GPU; without GPUs, for each process."""
+    """The peak memory of each GPU. Without GPUs, that of each process."""
     hours: float | None = None
-    """Of the steps that are left."""
+    """How long the remaining steps take."""
     cost: float | None = None
+    """What those hours cost, at the cluster's `price_per_gpu_hour`."""
 
     cluster: str | None = None
+    """The cluster that trains."""
     gpu: str | None = None
+    """Its kind of GPU."""
     gpus: int | None = None
+    """How many GPUs the training takes in all."""
     gpu_memory_gb: float | None = None
+    """The memory that each of them has."""
     memory_parts_gb: dict[str, float] | None = None
+    """The parts of `memory_gb` by name, such as `weights`, `optimizer` and `activations`."""
     fits: bool | None = None
+    """Whether `memory_gb` fits into `gpu_memory_gb`."""
     would_fit: list[dict[str, Any]] = field(default_factory=list)
-    """Each with `set`, its `memory_gb`, and whether it `changes_model`."""
+    """If it does not fit, changes that would. Each has the recipe keys to `set`, the `memory_gb`
+    that results, and whether it `changes_model`."""
     strategy: str | None = None
+    """The strategy that it runs with, such as `ddp` or `fsdp`."""
     activation_checkpointing: bool | None = None
+    """Whether it recomputes activations to save memory."""
     auto_reason: str | None = None
-    """For people: why `strategy: auto` chose these two and the micro-batch."""
+    """Why `strategy: auto` chose these two and the micro-batch, in words."""
     micro_batch_size: int | None = None
+    """How many sequences a process takes at once."""
     accumulation_steps: int | None = None
+    """How many micro-batches a process takes in each step."""
     epochs: float | None = None
+    """How many passes it makes over the data."""
     steps_done: int = 0
+    """How many steps a checkpoint holds already."""
     hours_from: Literal["measured", "flops"] | None = None
+    """Whether `hours` rests on a measured speed, or on the GPU's FLOPS."""
     hours_basis: str | None = None
-    """For people: where the hours come from, or why they are unknown."""
+    """Where `hours` comes from, or why it is unknown, in words."""
     cost_per_hour: float | None = None
+    """What the training's machines cost in an hour."""
     cost_per_job: float | None = None
-    """Of one job that runs to compute.time_limit."""
+    """What one job costs that runs until `compute.time_limit`, if that is set."""
     spent: float | None = None
-    """By earlier attempts, where compute.max_cost is set."""
+    """What earlier attempts have cost, if `compute.max_cost` is set."""
     host_memory_gb: float | None = None
+    """The host memory that the training uses on a node."""
     scratch_gb: float | None = None
+    """The scratch disk that it uses on a node."""
     checkpoint_gb: float | None = None
+    """The size of one checkpoint."""
     checkpoint_per_node_gb: float | None = None
-    """What the first node writes and uploads of one."""
+    """How much of one checkpoint the first node writes and uploads."""
     checkpoint_storage_gb: float | None = None
+    """The most that its checkpoints take in the store."""
     warnings: list[str] = field(default_factory=list)
+    """What looks wrong with the training, in words."""
 
 
 def in_gb(size: float) -> float:

@@ -41,12 +41,16 @@ class Entry:
     """Notes never quote a value that was left out: it may be a secret."""
 
     fate: Fate
+    """`decide` needs your judgement, `mapped` is in the recipe, `default` is the other tool's
+    default written out, and `dropped` has no effect here."""
     key: str | None
-    """Of the input. None for something that the input left unsaid."""
+    """The original's key, unless this is something that the original left unsaid."""
     place: str | None
+    """Where that key stands in the original."""
     target: str | None = None
-    """The recipe's key."""
+    """The recipe's key that it became, if any."""
     note: str = ""
+    """The reason, or what to decide. It may be empty."""
 
 
 @dataclass

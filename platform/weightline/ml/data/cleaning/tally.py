@@ -14,27 +14,32 @@ EXCERPT_CHARACTERS = 200
 
 class DroppedRow(BaseModel):
     place: str
+    """Where the row is."""
     excerpt: str
+    """A short piece of its text."""
     duplicate_of: str | None = None
-    """The place of the earlier row."""
+    """For a duplicate, the place of the earlier row."""
 
 
 class Tally(BaseModel):
     """Of the training rows. `read` and `added` together equal `kept` and `dropped`."""
 
     read: int = 0
+    """How many rows were read."""
     added: int = 0
-    """The further rows that `transform` has made."""
+    """How many further rows `transform` has made."""
     kept: int = 0
+    """How many rows were kept."""
     dropped: Counter[str] = Counter()
-    """By reason."""
+    """How many rows were dropped, by reason."""
     examples: dict[str, list[DroppedRow]] = {}
-    """The first few of each reason."""
+    """The first few dropped rows, by reason."""
     counts: Counter[str] = Counter()
     """What the steps have counted besides, such as redactions."""
     kept_lengths: Counter[int] = Counter()
-    """Rows by `length_class` of their characters."""
+    """How many kept rows have each length in characters, rounded down to a power of two."""
     dropped_lengths: Counter[int] = Counter()
+    """The same for the dropped rows."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self | None:
