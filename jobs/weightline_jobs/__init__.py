@@ -30,9 +30,10 @@ __all__ = [
 
 
 def build_definitions(project: str | PathLike[str]) -> "Definitions":
-    """The assets, jobs and sensors of the project in that folder, ready for `Definitions.merge`.
+    """Make Dagster's assets, jobs, sensors and schedules for the project in that folder.
 
-    It names no executor, because `Definitions.merge` refuses a second one.
+    Add them to your own with `Definitions.merge`. They name no executor, because
+    `Definitions.merge` refuses a second one.
     """
     # The command line is in this package too, and starts without Dagster.
     import dagster as dg

@@ -23,48 +23,79 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PlannedStage:
+    """What a run would do with one stage."""
+
     recipe: str
+    """The recipe that the stage belongs to. It may be one that yours starts from."""
     partition: str | None
+    """None if the recipe has no partitions."""
     stage: str
+    """Its name, such as `dataset` or `weights`."""
     status: Literal["build", "reused"]
+    """Whether it would be built, or taken from the store."""
     reason: str
+    """Why it would be built, such as `data/b.txt added`."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What `Project.plan` returns."""
+
     stages: list[PlannedStage]
+    """Each stage that the run needs."""
     estimates: dict[str, dict[str, Any]]
-    """By recipe, as `plan --json` has them."""
+    """Each recipe's steps, memory, hours and cost, with the fields that `plan --json` gives."""
 
 
 @dataclass(frozen=True)
 class BuiltStage:
+    """One finished stage. `Project.run` returns a list of these."""
+
     recipe: str
+    """The recipe that the stage belongs to. It may be one that yours starts from."""
     partition: str | None
+    """None if the recipe has no partitions."""
     stage: str
+    """Its name, such as `dataset` or `weights`."""
     status: Literal["built", "reused"]
+    """Whether this run built it, or found it in the store."""
     key: str
+    """A hash of its settings and inputs, under which the store keeps it."""
     digest: str
+    """A hash of the content that later stages read."""
     uri: str
+    """Where it lies in the store."""
     metrics: dict[str, float]
+    """What the stage counted or measured, by name."""
 
 
 class MetricRow(TypedDict):
+    """One metric of one model. It is a dict, so `pandas.DataFrame(rows)` makes a table."""
+
     recipe: str
+    """The model's recipe."""
     partition: str | None
+    """None if the recipe has no partitions."""
     trial: bool
+    """Whether the model came from a trial."""
     key: str
+    """The model's key."""
     at: datetime
+    """When the recipe first got the model."""
     kind: Literal["score", "training"]
+    """Whether the metric comes from the evaluation or from the training."""
     metric: str
+    """Its name, such as `validation_loss`."""
     value: float
+    """Its value."""
 
 
 @dataclass(frozen=True)
 class Project:
-    """Each call reads the project's files anew, so it sees your edits."""
+    """What `open_project` returns. Each call reads the recipes anew, so it sees your edits."""
 
     root: Path
+    """The project's folder."""
 
     def plan(
         self,
@@ -78,7 +109,10 @@ class Project:
         fresh: bool = False,
         keep_sources: bool = False,
     ) -> Plan:
-        """What `run` would reuse and build, and what that needs. It changes nothing."""
+        """Say what `run` would reuse and build, and estimate what the training needs.
+
+        It takes the same arguments as `run`, and changes nothing.
+        """
         from weightline_jobs.cli.plan import plan_recipes
 
         overrides = _overrides(settings, data_fraction, partition, cluster)
@@ -105,7 +139,24 @@ class Project:
         fresh: bool = False,
         keep_sources: bool = False,
     ) -> list[BuiltStage]:
-        """Build what is missing, and wait for it. Progress goes to standard error."""
+        """Build what is missing, wait for it, and return every stage, built or reused.
+
+        Progress goes to standard error. A partition that is skipped as empty has no stages.
+        Call it from the main thread, as a notebook's cells do: Dagster needs that for its signals.
+
+        Args:
+            recipe: NAME, for `recipes/NAME.yaml`. A sweep's name stands for all its points.
+            settings: Recipe keys to change for this call, as in `{"train.max_steps": 50}`.
+                If that changes what is built, the run is a trial, which is never released.
+            data_fraction: Train for this share of the steps, such as 0.1, as a trial.
+            partition: A partition's first day, as in `"2026-03-01"`, or its name. The default
+                is the newest finished one.
+            until: Stop after this stage, such as `"weights"`.
+            cluster: Run every stage on this cluster of `weightline.yaml`.
+            fresh: Start an unfinished training again, and read its sources anew.
+            keep_sources: Go on with an unfinished training, though its files were removed or
+                corrected.
+        """
         from weightline.store.history import CancellationWatch
         from weightline_jobs.cli.run import cancellation_scopes_of, check_runs, runs_of
         from weightline_jobs.cli.sweeping import run_sweep
@@ -128,13 +179,18 @@ class Project:
         return [BuiltStage(**each) for each in ending.stages]
 
     def history(self, recipe: str, *, partition: str | None = None) -> list[Model]:
-        """Every model that the recipe has had, oldest first."""
+        """List every model that the recipe has had, oldest first, with its trials.
+
+        Args:
+            recipe: Its name. Its file may be gone. A sweep's name stands for all its points.
+            partition: List only this partition's models.
+        """
         from weightline.engine.model_history import history
 
         return [each.model for each in history(self._read(), recipe, partition)]
 
     def metrics(self, *recipes: str) -> list[MetricRow]:
-        """A row for each metric of each model of these recipes, or else of all."""
+        """List each metric of each model of these recipes, or of all recipes if none is named."""
         from weightline.engine.model_history import all_models
 
         models = [model for name in recipes for model in self.history(name)]
@@ -154,7 +210,11 @@ class Project:
         data_fraction: float = 1.0,
         partition: str | None = None,
     ) -> Iterator[Path]:
-        """A model's files, to read until the `with` block ends."""
+        """Give a `with` block a folder with a model's files, such as for `from_pretrained`.
+
+        Only read the folder. It is gone when the block ends. The arguments pick the model, as
+        those of `get` do.
+        """
         from weightline_jobs.cli.lookup import export_folder, find
 
         project, overrides = self._read(), _overrides(settings, data_fraction, partition)
@@ -173,7 +233,22 @@ class Project:
         partition: str | None = None,
         force: bool = False,
     ) -> Path:
-        """Copy a model's files into a folder of yours, and return that."""
+        """Copy a model's files into a folder that is yours to keep, and return that folder.
+
+        If the recipe has changed since it was built, you get its last model, with a warning.
+
+        Args:
+            recipe: Its name, or `NAME@STEP` for the model in a checkpoint. With `key`, you may
+                leave it out.
+            to: The folder. It is made if it is missing.
+            key: Take the model that has this key at any of its stages. The key's start is enough.
+            alias: Take the released model that has this alias, such as `"champion"`.
+            settings: Take the trial that was run with these settings.
+            data_fraction: Take the trial that was run with this share of the steps.
+            partition: Take this partition's model. The default is the newest that is built.
+            force: Replace files that differ, and remove those of another model. Without it,
+                such files raise `InputError`.
+        """
         from weightline_jobs.cli.artifacts import copy_out, warn_of_standing
         from weightline_jobs.cli.lookup import find
 
@@ -188,7 +263,7 @@ class Project:
 
 
 def open_project(folder: str | PathLike[str] | None = None) -> Project:
-    """The project in that folder, or else at or above the current one."""
+    """Open the project in that folder. Without one, look in the current folder and above it."""
     return Project(_find(None if folder is None else Path(folder).expanduser()).root)
 
 

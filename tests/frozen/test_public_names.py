@@ -185,9 +185,9 @@ def test_the_python_api_and_that_the_manual_lists_it():
     snapshots.check("python", facts | {(definitions.__name__, "a Dagster code location")})
 
     docs = Path(__file__).parents[2] / "docs"
-    manual = "".join((docs / page).read_text("utf-8") for page in ("compatibility.md", "python.md"))
-    named = set(re.findall(r"`([\w.]+)", manual))
-    assert {*public, definitions.__name__} <= named | {f"weightline_jobs.{each}" for each in named}
+    assert f"`{definitions.__name__}`" in (docs / "compatibility.md").read_text("utf-8")
+    named = re.findall(r"[`#] ?(\w+)", (docs / "reference/python.md").read_text("utf-8"))
+    assert public.keys() <= {f"weightline_jobs.{each}" for each in named}
 
 
 def test_renewing_accepts_an_addition_and_never_a_removal(tmp_path, monkeypatch):

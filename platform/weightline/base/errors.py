@@ -6,11 +6,13 @@ from collections.abc import Iterable
 
 
 class WeightlineError(Exception):
+    """The base of the others. It also covers the rest, such as a store that does not answer."""
+
     exit_code = 1
 
 
 class InputError(WeightlineError):
-    """A fault in a recipe, flag or data file. The message names the file, the place and the fix."""
+    """A fault in a recipe, argument or data file. The message names the place and the fix."""
 
     exit_code = 2
 
@@ -20,7 +22,7 @@ class EmptyPartition(InputError):
 
 
 class StageFailed(WeightlineError):
-    """A stage can't finish, and trying again as it is would not help."""
+    """A stage or a sweep's point can't finish, and trying again as it is would not help."""
 
 
 class Diverged(StageFailed):
@@ -32,11 +34,11 @@ class Outdated(StageFailed):
 
 
 class GateMissed(WeightlineError):
-    """A model is not good enough to be released."""
+    """A model was built, but is not good enough to be released. Its recipe's history has it."""
 
 
 class Cancelled(WeightlineError):
-    """Someone asked for the task to stop."""
+    """Someone cancelled or interrupted the work. Running it again goes on with it."""
 
 
 class ClusterUnavailable(WeightlineError):

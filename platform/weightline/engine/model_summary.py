@@ -6,6 +6,8 @@ from datetime import datetime
 
 @dataclass(frozen=True)
 class Released:
+    """One release of a model."""
+
     version: int
     """Its version in MLflow."""
     alias: str
@@ -20,6 +22,8 @@ class Released:
 
 @dataclass(frozen=True)
 class Model:
+    """One model in a recipe's history."""
+
     recipe: str
     """The recipe's name."""
     partition: str | None
