@@ -17,7 +17,7 @@ GPU_TESTS = $(shell grep -rlF --include='test_*.py' mark.gpu tests)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-servers test-long test-gpu chaos bench lint format
-.PHONY: newest newest-versions reference
+.PHONY: newest newest-versions reference docs
 
 install: $(INSTALLED)
 
@@ -76,6 +76,9 @@ bench: $(INSTALLED)
 
 reference: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m manual.reference
+
+docs: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m manual.site
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

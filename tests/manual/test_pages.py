@@ -6,7 +6,6 @@ import importlib.util
 import itertools
 import re
 import textwrap
-from urllib.parse import unquote
 
 import dagster as dg
 import jsonschema
@@ -142,11 +141,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files_and_headings(page):
-    links = [each.attrs["href"] for each in manual.inline(page, "link_open")]
-    links += [each.attrs["src"] for each in manual.inline(page, "image")]
-    for link in links:
-        if not re.match(r"\w+:", link):
-            path, _, anchor = unquote(link).partition("#")
-            target = (ROOT / page).parent / path if path else ROOT / page
-            assert target.exists(), link
-            assert not anchor or anchor in anchors(str(target)), link
+    for path, anchor in manual.local_links(manual.tokens(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(str(target)), f"{path}#{anchor}"

@@ -4,6 +4,7 @@ import functools
 import re
 import shlex
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 
@@ -33,6 +34,15 @@ def tokens(page):
 
 def inline(page, kind):
     return [child for token in tokens(page) for child in token.children or () if child.type == kind]
+
+
+def local_links(tokens):
+    """The path and the anchor of each link or image that is no URL. Either may be empty."""
+    for child in (child for token in tokens for child in token.children or ()):
+        link = child.attrs.get("href") or child.attrs.get("src")
+        if link and not re.match(r"\w+:", link):
+            path, _, anchor = unquote(link).partition("#")
+            yield path, anchor
 
 
 def blocks(*languages, pages=PAGES):
