@@ -21,6 +21,6 @@ def test_the_wheel_holds_every_file_of_the_packages(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == needed
     assert {
-        "weightline_jobs/templates/demo.yaml",
+        "weightline_jobs/templates/demo/recipes/demo.yaml",
         "weightline/stages/reporting/report.css",
     } <= needed
