@@ -1,5 +1,6 @@
 """`weightline init --template`."""
 
+import functools
 import os
 import re
 import runpy
@@ -23,10 +24,12 @@ from weightline_jobs.cli.commands import app
 
 PACKAGED = ROOT / "jobs/weightline_jobs/templates"
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCHEMAS = functools.cache(init._schemas)
 
 
 @pytest.fixture(autouse=True)
-def _less_text(monkeypatch):
+def _write_less(monkeypatch):
+    monkeypatch.setattr(init, "_schemas", SCHEMAS)
     monkeypatch.setattr(init, "_DEMO_BYTES", 200_000)
 
 
@@ -40,15 +43,16 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("name", init.TEMPLATES)
-def test_a_template_loads_has_its_files_and_says_what_to_type(tmp_path, name):
+def test_a_template_loads_passes_the_check_of_its_data_and_says_what_to_type(tmp_path, name):
     said = write(tmp_path / "my lab", name)
 
-    project = Lab(tmp_path / "my lab").project
-    assert project.recipe_names() == [name]
-    [source] = project.recipe(name).data.files
-    assert (project.root / source.partition("{")[0]).exists()
+    lab = Lab(tmp_path / "my lab")
+    assert lab.project.recipe_names() == [name]
+    partitions = lab.project.recipe(name).partitions
+    run = run_of(lab, name, until="corpus", partition=partitions and partitions.newest(now()))
+    assert [each.ref.stage for each in run.materializer.check(run.order)] == ["corpus"]
     enter, *commands = said.partition("Next:\n")[2].partition("\n\n")[0].splitlines()
-    assert enter == f"  cd '{project.root}'"
+    assert enter == f"  cd '{lab.root}'"
     known = {command.name for command in app.registered_commands}
     assert commands
     for _, command, *recipe in map(str.split, commands):

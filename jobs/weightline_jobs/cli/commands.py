@@ -135,13 +135,3 @@ def _explained(fault: BaseException) -> WeightlineError | None:
     with contextlib.suppress(InputError, OSError):
         folders.append(Project.find(invocation.project).home)
     return disk_fault(fault, folders)
-
-
-class InitJson:
-    project: str
-    """The project's folder, as an absolute path."""
-    files: list[str]
-    """The files that were written, as paths within it."""
-
-
-JSON = {"init": InitJson}

@@ -79,7 +79,10 @@ TEMPLATES = {
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")] = Path(),
+    folder: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="The project's folder. It is created if it is missing."),
+    ] = Path(),
     template: Annotated[
         str | None,
         typer.Option(
@@ -92,10 +95,11 @@ def init(
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a project that runs as it is: an offline demo, or a template.
+    """Write a project that runs as it is.
 
-    Your own files are left alone. In an existing project it only renews the schemas that give
-    editors completion.
+    Without --template, it has one recipe, `demo`, which runs offline. Your own files are left
+    alone. In an existing project, `init` only renews the schemas that give editors completion, and
+    refuses a template.
     """
     is_new, home = not os.path.lexists(folder / "weightline.yaml"), folder / ".weightline"
     has_no_past = is_new and not os.path.lexists(home) and not os.path.lexists(folder / "recipes")
@@ -175,3 +179,13 @@ def _say_written(folder: Path, commands: tuple[str, ...]) -> None:
         say(f"  cd {shlex.quote(str(folder))}")
     for command in commands:
         say(f"  weightline {command}")
+
+
+class InitJson:
+    project: str
+    """The project's folder, as an absolute path."""
+    files: list[str]
+    """The files that were written, as paths within it."""
+
+
+JSON = {"init": InitJson}
