@@ -33,6 +33,8 @@ from weightline.ml.train import workload
 from weightline.ml.train.callbacks.checkpoint import SaveSchedule
 from weightline.ml.train.rank_agreement import Peers
 from weightline.ml.train.setup import Setup
+from weightline.ml.train.speed_ups import flat_attention
+from weightline.ml.train.speed_ups import layers as layer_speed_ups
 from weightline.ml.train.strategies import fsdp
 from weightline.recipe.gpus import find_gpu
 from weightline.stages.weights import Weights
@@ -173,11 +175,13 @@ def _from_sharding_on(context):
 
 @contextlib.contextmanager
 def _as_on_a_gpu():
-    """There, TRL's kernels work in place, and a slice of our own loss is larger."""
+    """There, TRL's head works in place, our loss has larger slices, and attention is in groups."""
     in_place = dict.fromkeys(["_forward_tile", "_backward_tile", "_addmm_fp32"], lambda *_, **__: 0)
     with (
         mock.patch.multiple("trl.kernels.chunked_logprob", **in_place),
         mock.patch.object(workload, "_LOGITS_ON_CPU", workload._LOGITS_ON_GPU),
+        mock.patch.object(layer_speed_ups, "score_labelled_tokens_with", lambda *_: None),
+        mock.patch.object(flat_attention, "_CHEAP_CALLS", ()),
     ):
         yield
 
