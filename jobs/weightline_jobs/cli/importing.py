@@ -48,7 +48,7 @@ def import_(
         typer.Option(
             "--objective",
             metavar="NAME",
-            help="The recipe's `train.objective`, such as sft or dpo. It is needed only if the "
+            help="The recipe's `train.objective`, such as sft. It is needed only if the "
             "config's keys and path don't tell.",
         ),
     ] = None,

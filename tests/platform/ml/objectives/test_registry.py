@@ -18,6 +18,7 @@ MAY_NAME_THEM = (
     "platform/weightline/ml/objectives/__init__.py",
     "platform/weightline/recipe/objective.py",  # The default.
     "platform/weightline/engine/importers/",  # They map other tools' names.
+    "jobs/weightline_jobs/cli/init.py",  # Templates are named after what they show.
 )
 ALSO_METRICS = {"reward"}
 """These count only where they are imported, set as a name, or compared with an objective."""
