@@ -127,6 +127,12 @@ def recipe_named(text: str) -> str:
     return target
 
 
+def _optional_recipe(meaning: str) -> Any:
+    return typer.Argument(
+        metavar="RECIPE", callback=lambda text: text and recipe_named(text), help=meaning
+    )
+
+
 RecipeName = Annotated[
     str,
     typer.Argument(
@@ -135,11 +141,7 @@ RecipeName = Annotated[
 ]
 RecipeOrAll = Annotated[
     str | None,
-    typer.Argument(
-        metavar="RECIPE",
-        callback=lambda text: text and recipe_named(text),
-        help="A recipe's name: NAME for recipes/NAME.yaml. Default: every recipe.",
-    ),
+    _optional_recipe("A recipe's name: NAME for recipes/NAME.yaml. Default: every recipe."),
 ]
 ProjectFolder = Annotated[
     Path | None,
@@ -259,20 +261,15 @@ Alias = Annotated[
 ]
 RecipeOrKey = Annotated[
     str | None,
-    typer.Argument(
-        metavar="RECIPE",
-        callback=lambda text: text and recipe_named(text),
-        help="A recipe's name: NAME for recipes/NAME.yaml. With --key or --file, it can be "
-        "left out.",
+    _optional_recipe(
+        "A recipe's name: NAME for recipes/NAME.yaml. With --key or --file, it can be left out."
     ),
 ]
 ModelName = Annotated[
     str | None,
-    typer.Argument(
-        metavar="RECIPE",
-        callback=lambda text: text and recipe_named(text),
-        help="A recipe's name, or RECIPE@STEP for the model in one of its checkpoints. "
-        "With --key, it can be left out.",
+    _optional_recipe(
+        "A recipe's name, or RECIPE@STEP for the model in one of its checkpoints. "
+        "With --key, it can be left out."
     ),
 ]
 
