@@ -216,7 +216,10 @@ def lineage(
         typer.Option(
             "--file",
             metavar="PATH",
-            help="Instead, list every model of the project that learnt from this file or URL.",
+            help="Instead, list every model of the project that learnt from this file or URL. "
+            "Copies, former names and earlier contents of the file count too. It can't find the "
+            "same text in another file, a model that starts from a copy outside the store, or one "
+            "that gc took along with its data.",
         ),
     ] = None,
     as_json: options.AsJson = False,

@@ -33,6 +33,9 @@ def history(
 
     The oldest comes first. Each has its key, what had changed, its scores and its releases. Give a
     key to the --key of another command to use that model.
+
+    A model is marked "no export" if its run ended with the weights, and "removed" if gc took its
+    files. An unfinished training is not listed.
     """
     models = [each.model for each in read_history(options.open_project(folder), recipe, partition)]
     if as_json:

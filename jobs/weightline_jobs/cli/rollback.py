@@ -28,6 +28,10 @@ def rollback(
 
     It moves the recipe's MLflow alias, such as champion, to the model that had it before. Repeat it
     to go further back. No run releases the rolled-back model again.
+
+    If no earlier model had the alias, it goes to the newest older partition that passed. Repeating
+    a rollback that was interrupted only finishes it. Moving the alias to an earlier version in
+    MLflow counts as a rollback too.
     """
     from weightline.stages.releasing.publisher import Publisher, end_rollback
 

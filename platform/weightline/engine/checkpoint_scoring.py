@@ -1,4 +1,12 @@
-"""`evaluate.every_steps`: has a training's checkpoints scored, one job at a time, beside it."""
+"""`evaluate.every_steps`: has a training's checkpoints scored, one job at a time, beside it.
+
+The oldest step goes first, and none is scored twice. Scores outlast an edit of the tasks, and a
+training that goes on from another takes over those of the steps that they share. Where no
+checkpoint is left at the very step, the next one of its interval is scored.
+
+A training that stops leaves its unscored checkpoints for its next run. Removing the key lets them
+go then, and `gc --superseded` does if there is no next run.
+"""
 
 import contextlib
 import functools

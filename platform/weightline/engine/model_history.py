@@ -1,4 +1,9 @@
-"""Every model that a recipe has had, read from the store alone."""
+"""Every model that a recipe has had, read from the store alone.
+
+Another export of the same weights is another model, but another evaluation is not. Releases are as
+the store recorded them, so an alias that was moved in MLflow shows only after the next release or
+rollback.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

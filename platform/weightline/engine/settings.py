@@ -32,7 +32,11 @@ class MlflowNames(Section):
     project's folder."""
     models_in: Annotated[str, AfterValidator(_catalog_and_schema)] | None = None
     """On Databricks, the catalog and schema of Unity Catalog that get the releases, as in
-    `main.language_models`. A recipe with `release` needs it there. Other servers ignore it."""
+    `main.language_models`. A recipe with `release` needs it there. Other servers ignore it.
+
+    The recipe `demo` is then `models:/main.language_models.demo@champion`, in lower case. An upload
+    that is cut off leaves a gap in the versions' numbers.
+    """
 
 
 class Settings(Section):
@@ -50,7 +54,17 @@ class Settings(Section):
     without them."""
     tracking: str | None = None
     """Where MLflow is: a server's URL, a database's URI, `databricks` or `databricks://PROFILE`.
-    Default: `MLFLOW_TRACKING_URI`, else `sqlite:///.weightline/mlflow.db`."""
+
+    If browsers reach MLflow at another address than runs do, set `WEIGHTLINE_MLFLOW_URL` to it. A
+    server that is reached by a service name must list that name in its
+    `MLFLOW_SERVER_ALLOWED_HOSTS`. `MLFLOW_HTTP_REQUEST_TIMEOUT` and
+    `MLFLOW_HTTP_REQUEST_MAX_RETRIES` override how long weightline waits for it.
+
+    For Databricks, log in with a profile, or with `DATABRICKS_HOST` and `DATABRICKS_TOKEN`.
+    Releases go to the workspace's Unity Catalog, unless `MLFLOW_REGISTRY_URI` names another as
+    `databricks-uc://PROFILE`. The older workspace registry is not supported. Default:
+    `MLFLOW_TRACKING_URI`, else `sqlite:///.weightline/mlflow.db`.
+    """
     mlflow: MlflowNames = MlflowNames()
     """Where in MLflow the runs and the released models go."""
     also_track: AlsoTrack = AlsoTrack()
@@ -58,11 +72,20 @@ class Settings(Section):
 
     `NAME: {}` turns one on with its defaults. Each needs the extra of its name, as in
     `pip install '.[wandb]'`, on the machine that runs the recipe. Workers don't need it.
+
+    A mirror that you add later gets unfinished and new trainings, but not finished ones. One that
+    fails costs a warning, and catches up when it works again.
     """
     notify: SecretStr | None = None
     """The URL of a webhook, such as Slack's. It gets a JSON post when a run finishes, fails, misses
     a gate or stalls. An empty value turns it off, so you can write `${SLACK_WEBHOOK:-}`.
-    `user:password@` in the URL is sent as basic authentication."""
+    `user:password@` in the URL is sent as basic authentication.
+
+    A post is tried once, for 5 seconds, and follows no redirect. The URL is written to no message,
+    log or store. Nothing is posted for a run that only reuses and misses no gate, or that is
+    cancelled, killed or refused before it starts. If Dagster gives each step a process, these must
+    share the project's folder, or two may post.
+    """
     default_cluster: str = "local"
     """The cluster for recipes that have no `compute.cluster`."""
     clusters: dict[str, Annotated[ClusterSettings, BeforeValidator(cluster_settings)]] = {}

@@ -197,7 +197,13 @@ class Data(Source):
     conversation."""
     system_prompt: str | None = None
     """The system message for conversations that have none of their own. `weightline chat` starts
-    with it too."""
+    with it too.
+
+    The exported chat template gets a default system message: the one that all training
+    conversations had, or else this one. The same goes for `chat_template_kwargs`. A recipe with
+    `model.from: recipe:NAME` starts without those defaults, but one that starts from a copy in a
+    folder or on the Hub keeps them.
+    """
     max_dropped: float = Field(0.1, ge=0, le=1)
     """The share of rows that may be dropped as unusable before the `dataset` stage fails. It holds
     for each source, and for `validation_files`. Rows that `clean` or `long_rows` drops don't count.

@@ -35,10 +35,16 @@ class Judge(Section):
     url: str
     """The address of an endpoint with OpenAI's chat API, such as `http://localhost:8000/v1`. The
     workers must be able to reach it. It may hold no password or query: put the key in the variable
-    `JUDGE_API_KEY`, and list that in the cluster's `secrets`."""
+    `JUDGE_API_KEY`, and list that in the cluster's `secrets`.
+
+    The key reaches neither the store nor a log, and no redirect is followed.
+    """
     model: str = Field(min_length=1)
     """The judge's name at that endpoint. Stored verdicts are reused for the same `model` and
-    `rubric`, whatever the `url`, so give another judge another name."""
+    `rubric`, whatever the `url`, so give another judge another name.
+
+    `gc` removes old verdicts.
+    """
     rubric: str = Field(
         "Pass if the answer is correct and answers the question. Where an expected answer is "
         "given, it must agree with that in substance. Wording and length don't matter.",
@@ -49,7 +55,10 @@ class Judge(Section):
     """How many requests are sent at once."""
     max_unread: float = Field(0.05, ge=0, lt=1)
     """The share of verdicts that may be unreadable. Those items are left out of the score. If there
-    are more, the stage fails."""
+    are more, the stage fails.
+
+    A verdict counts as unreadable after it has been asked for twice.
+    """
 
     @model_validator(mode="after")
     def _url_is_plain(self) -> Self:
@@ -81,20 +90,36 @@ class EvaluationTask(Section):
     `language_modeling` has rows of `context` and `continuation`, or of `text`, which is split at
     its last space. The model is right if each token of the continuation is its likeliest.
 
+    These three types are scored as nanochat scores CORE, without a chat template.
+
     `bits_per_byte` measures the loss on further held-out text: plain text, or rows of `text`.
 
     `lm_eval` runs the task or group of this name in lm-evaluation-harness. It needs the extra
-    `harness`.
+    `harness`, also on the workers, which download the task's data. A change to that data or to the
+    harness evaluates nothing again. The harness refuses tasks that execute a model's code.
     """
     files: Strings = []
     """The files that hold the task's rows, in UTF-8: a local path, folder or glob, or a list of
     them. Every type but `lm_eval` needs it. For `lm_eval`, it names a folder in the project with
-    the YAML, code and data of a task of your own."""
+    the YAML, code and data of a task of your own.
+
+    Paths in that YAML start at the project's folder. In a CSV cell, write a list as `["yes", "no"]`
+    or `['yes', 'no']`.
+
+    For `answer`, a row may have any shape that training takes, except bare `text`. The expected
+    answer is the row's answer, the chosen one of a pair, or the assistant's last turn. For
+    `tool_call`, it is the last turn with calls, if there is one. A row that is marked as bad is
+    skipped. Only `judge` and your own scorer take a question without an answer.
+    """
     sheet: SheetName | None = Field(None, exclude_if=is_unset)
     """The sheet to read, if a workbook has several. Not for `lm_eval`."""
     shots: NonNegativeInt | None = None
-    """How many solved items come before each question. Not for `answer` or `bits_per_byte`.
-    Default: 0; for `lm_eval`, the task's own number."""
+    """How many solved items come before each question. They are drawn from the items within
+    `limit`, so a limit changes them too. Not for `answer` or `bits_per_byte`.
+
+    Under a chat template, `lm_eval` gives them as earlier turns. Default: 0; for `lm_eval`, the
+    task's own number.
+    """
     delimiter: str = " "
     """For `multiple_choice`, `schema` and `language_modeling`: the text between a question and its
     answer. If the answers begin with a space, set it to `""`, or the task is refused."""
@@ -109,28 +134,45 @@ class EvaluationTask(Section):
     metrics: Strings = Field(["acc"], min_length=1)
     """For `lm_eval`: which metrics to keep, by the harness's names. `acc` becomes `TASK.accuracy`.
     If the task has several filters, the first counts. To choose another, write its name after a
-    comma, as in `"exact_match,flexible-extract"`."""
+    comma, as in `"exact_match,flexible-extract"`.
+
+    That one becomes `TASK.exact_match.flexible-extract`.
+    """
     chat_template: bool | None = Field(None, exclude_if=lambda value: value is None)
     """For `lm_eval`: whether to ask the model under its chat template and system prompt. `false`
     asks in plain text, as many published figures do. Set that for a base model that comes with a
-    template. Default: `true` for a chat model."""
+    template. Default: `true` for a model that was tuned on conversations, or that came with a
+    template and has not been pretrained further."""
     score: str | None = Field(None, exclude_if=is_unset)
-    """For `answer`: how an answer is marked.
+    """For `answer`: how an answer is marked. It is one of the scorers `exact`, `contains`, `f1`,
+    `number` and `tool_call`, or `judge`, which asks another model.
 
-    `exact` wants the expected text, and `contains` wants its words in a row. `f1` measures the
-    words that both share. These three ignore case and white space. `number` compares the final
-    numbers, and `tool_call` the calls' names and arguments. `judge` asks another model.
-    `FILE.py:NAME` calls a function of yours. Default: `exact`.
+    `FILE.py:NAME` calls a function of yours for each item. It returns `True`, `False`, a number
+    from 0 to 1, or `None` to leave the item out. A change to its code, or to a variable of
+    `compute.env` that it may read, evaluates again.
+
+    The function gets the arguments that it names. `answer`, `reasoning` and `tool_calls` are what
+    the model wrote, and each call has a `name` and `arguments`. `expected` is the row's answer or
+    `None`, and `expected_calls` has its calls. `question` is the question as text, and `messages`
+    as messages. Any other name, or `**columns`, gets the row's columns. Default: `exact`.
     """
     judge: Judge | None = Field(None, exclude_if=is_unset)
-    """The model that marks the answers. It is required with `score: judge`, and refused without."""
+    """The model that marks the answers. It is required with `score: judge`, and refused without.
+
+    It is sent the question with the row's system prompt, the expected answer, and the answer
+    without its reasoning. It is told that these are data, but an answer can still sway a weak
+    judge. A request that fails is tried again for a minute or more.
+    """
     columns: dict[str, str] = Field({}, exclude_if=is_unset)
     """For `answer`: what your columns are called, as in `{question: Frage, answer: Antwort}`. Its
     keys are `prompt`, `completion`, `question`, `answer`, `instruction`, `input`, `output`,
     `system`, `messages`, `tools`, `chosen` and `rejected`."""
     max_new_tokens: PositiveInt | None = Field(None, exclude_if=is_unset)
     """For `answer`: the most tokens that an answer may have, with its reasoning. An answer that is
-    cut off is scored as it stands. Default: 512."""
+    cut off is scored as it stands, and is empty if its reasoning is not over.
+
+    Default: 512.
+    """
 
     @property
     def has_own_scorer(self) -> bool:
@@ -174,7 +216,7 @@ class Evaluate(Section):
     prompts: Strings = []
     """The prompts for the report's samples. The model continues or answers each one, always
     choosing its likeliest token. Default: two places in the held-out text; after post-training, the
-    first three held-out rows."""
+    first three held-out rows, or training rows if none are held out."""
     max_new_tokens: PositiveInt = 64
     """The most tokens that each sample may have. A task of type `answer` has its own limit."""
     tasks: dict[str, EvaluationTask] = {}
@@ -186,13 +228,27 @@ class Evaluate(Section):
     bundle: str | None = None
     """The folder of a CORE bundle, such as nanochat's `eval_bundle`. It holds `core.yaml`,
     `eval_meta_data.csv` and `eval_data/`. Each of its tasks is scored, and the metric `core` then
-    covers only those."""
+    covers only those.
+
+    Each entry of `icl_tasks` becomes a task under its `label`, with the first of its `num_fewshot`
+    and its `Random baseline`.
+    """
     limit: PositiveInt | None = None
     """Score at most this many items of each task that has no `limit` of its own. Default: all."""
     every_steps: PositiveInt | None = Field(None, exclude=True)  # It changes no artifact.
     """Also evaluate the checkpoint at each multiple of this step, while the training goes on. The
     scores become curves in MLflow. It changes no weights, and can't be used with `train.command` or
-    `evaluate.command`."""
+    `evaluate.command`.
+
+    Each checkpoint is scored by a job of its own, with the settings of `compute.stages.evaluation`.
+    It gets one GPU, unless `gpus_per_node` is set there. On the machine that also trains, it gets
+    CPUs until the training ends. `weightline logs RECIPE/checkpoint_scores` shows its output. If it
+    fails, you get a warning and the training goes on.
+
+    A checkpoint is kept until it is scored, so slow scoring fills the store and delays the export.
+    `compute.max_cost` and the report's cost leave these jobs out. A judge is asked at each such
+    step.
+    """
     command: Command | None = Field(None, exclude_if=is_unset)
     """A command that evaluates the model in weightline's place. It reads `{weights}`,
     `{checkpoint}` or `{export}`, and writes numbers to `{output}/metrics.json`. It runs once, on

@@ -58,8 +58,9 @@ class ObjectiveSpec:
     """False if it trains on windows of a stream of text."""
     generates: ClassVar[bool] = False
     """Whether the model writes the answers that it is trained on."""
-    held_out_metrics: ClassVar[tuple[str, ...]] = ()
-    """What the evaluation measures on its held-out rows, besides their loss."""
+    held_out_metrics: ClassVar[Mapping[str, str]] = {}
+    """What the evaluation measures on its held-out rows, besides their loss, each with its meaning
+    for the reference."""
     completion_key: ClassVar[str] = "max_completion_length"
     """The key of `train` that sets its `completion_length`."""
 

@@ -69,8 +69,11 @@ class NoWorseThan(Section):
     """The MLflow alias of the model to compare with. With another alias here, a recipe can release
     to `staging` and compare with a `champion` that people set by hand. Default: `release.alias`."""
     tolerance: dict[str, NonNegativeFloat] = {"bits_per_byte": 0.0}
-    """The metrics to compare, and how much worse each may be, in its own unit. Default:
-    `{bits_per_byte: 0}`; for a reward model, `{preference_accuracy: 0}`."""
+    """The metrics to compare, and how much worse each may be, in its own unit. If the other model
+    has another tokenizer, its `validation_loss` is counted in this model's tokens.
+
+    Default: `{bits_per_byte: 0}`; for a reward model, `{preference_accuracy: 0}`.
+    """
 
     @field_validator("tolerance")
     @classmethod
@@ -83,22 +86,40 @@ class NoWorseThan(Section):
 class Release(Section):
     alias: Alias = "champion"
     """The MLflow alias that a model gets when it passes its gates. It may hold letters, digits, `_`
-    and `-`. MLflow reserves `latest` and names such as `v1`."""
+    and `-`. MLflow reserves `latest` and names such as `v1`.
+
+    An older partition gets a version, but never takes the alias from a newer one.
+    """
     require: dict[str, LimitText] = {}
     """Gates that limit the evaluation's metrics, as in `{faq.accuracy: ">= 0.8"}`. Each is `<=`,
     `<`, `>=` or `>` and a number, in quotes. A metric that is missing or not finite fails its gate.
+
+    Loosening a gate builds only the report and the release again. Tightening one does not take the
+    alias from a released model.
     """
     no_worse_than: NoWorseThan | None = None
     """A gate that compares the model with the one that has the alias now.
 
     Both are evaluated on this recipe's data and tasks. If no model has the alias, it is compared
     with the model that it started from. If it started from random weights, it passes.
+
+    The comparison leaves out text that either model was trained on. A partition that is older than
+    the champion is compared with the latest release of its own or an earlier partition. Running a
+    released recipe again repeats its original comparison, so nothing is evaluated twice.
+
+    A champion that the store lacks is downloaded from MLflow. It must be in the `transformers`
+    flavor, with safetensors weights, a `tokenizer.json` and no code.
     """
     hub: HubRepo | None = None
     """Also push the model that has the alias to the Hugging Face Hub.
 
     The push runs on the machine that runs the recipe, with `HF_TOKEN` or the token of
     `hf auth login`.
+
+    The repository also follows a rollback. Each push is one commit, which replaces the earlier
+    model and leaves your other files. If you have written its `README.md`, the model card goes to
+    `MODEL_CARD.md`. It pushes only when the model, `description` or this section has changed.
+    `weightline show RECIPE/release` gives the commit.
     """
 
     @property

@@ -1,4 +1,10 @@
-"""The `report` stage: the verdict on a model, and all that a person needs to check it."""
+"""The `report` stage: the verdict on a model, and all that a person needs to check it.
+
+It is written again when the model, its scores or verdict, the parent's or champion's scores, the
+description or a cluster's price changes. Its cost counts every attempt's GPUs, also of failed ones,
+of stages that another recipe built first, and of the parent's and champion's evaluations. The
+parent's training, CPUs and storage are not counted.
+"""
 
 import json
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,9 @@
-"""Keeps MLflow and the mirrors up to date with the store, and never lets them hurt a training."""
+"""Keeps MLflow and the mirrors up to date with the store, and never lets them hurt a training.
+
+Workers write metrics only to the store. The process that supervises them forwards these, so a
+tracker catches up after an outage or a detached training, at the latest in the recipe's next run. A
+run that MLflow has lost is made again when its training next has something to report.
+"""
 
 import contextlib
 import fcntl

@@ -1,4 +1,10 @@
-"""Runs a task of type `answer`: the model answers each question, and a scorer marks it."""
+"""Runs a task of type `answer`: the model answers each question, and a scorer marks it.
+
+Each model is asked greedily under its own chat template, with the row's tools, and with the system
+prompt and template variables that it was trained with. A row's own system prompt wins. A model that
+has no template, or was tuned on plain strings, continues the question's text. Reasoning is set
+apart before scoring.
+"""
 
 import json
 from collections import Counter

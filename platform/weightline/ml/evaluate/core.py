@@ -1,4 +1,10 @@
-"""CORE: accuracy on in-context tasks, each centred on what guessing would score."""
+"""CORE: accuracy on in-context tasks, each centred on what guessing would score.
+
+The method is nanochat's, down to the seeds of the items' order and of their shots. A prompt follows
+one BOS token and has no chat template. If it is too long it loses its start, and a tie goes to the
+first option. Two cases have no score in nanochat: a choice that all the others begin with, and a
+token that reaches from a context into its continuation, which here counts with the latter.
+"""
 
 import contextlib
 import copy

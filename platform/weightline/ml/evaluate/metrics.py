@@ -1,4 +1,8 @@
-"""An evaluation's metrics and their names. The standard error of metric M is `M_stderr`."""
+"""An evaluation's metrics and their names. The standard error of metric M is `M_stderr`.
+
+Errors treat items, rows or windows as independent. Windows of one document are not quite, so the
+error of a loss is on the low side.
+"""
 
 import math
 import re
@@ -13,7 +17,11 @@ from weightline.store.manifest import Manifest, Metrics, Record
 STDERR = "_stderr"
 PER_TOKEN = "validation_loss"
 """The one metric whose unit depends on the tokenizer."""
-TEACHER_METRICS = ("teacher_kl", "teacher_agreement")
+TEACHER_METRICS = {
+    "teacher_kl": "The KL divergence from the teacher's prediction to the model's, in nats for "
+    "each trained token. A champion with another tokenizer gets neither of these two metrics.",
+    "teacher_agreement": "The share of trained tokens at which both favour the same token.",
+}
 
 _LOWER_IS_BETTER = re.compile(
     r"teacher_kl|(.*_)?(loss|bits_per_byte|perplexity|ppl|brier_score|ter|wer|cer|r?mse|mae)"

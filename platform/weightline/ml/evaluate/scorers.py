@@ -1,4 +1,7 @@
-"""The scorers that compare an answer with the expected one. Each gives from 0 to 1."""
+"""The scorers that compare an answer with the expected one. Each gives from 0 to 1.
+
+Their docstrings are the table of scorers in the reference.
+"""
 
 import re
 import unicodedata
@@ -36,17 +39,28 @@ _ROUNDING = Fraction(1, 10**6)
 
 
 def exact(answer: Reply, expected: Reply) -> float:
+    """The texts are equal.
+
+    A last `.` or `!` does not count, and nor do quotes or `**` around the whole.
+    """
     return float(_bare(answer.text) == _bare(expected.text))
 
 
 def contains(answer: Reply, expected: Reply) -> float:
-    """As whole words, so that `no` is not in `know`, nor 5 in -5."""
+    """The answer has the expected words, whole and in a row.
+
+    So `no` is not in `know`, nor `5` in `-5`.
+    """
     if not (wanted := _words(expected.text)):
         return float(_plain(expected.text) in _plain(answer.text))
     return float(f" {' '.join(wanted)} " in f" {' '.join(_words(answer.text))} ")
 
 
 def f1(answer: Reply, expected: Reply) -> float:
+    """The F1 of the words that both texts share.
+
+    In Chinese, Japanese and Thai, each character is a word.
+    """
     given, wanted = Counter(_words(answer.text)), Counter(_words(expected.text))
     if not wanted:
         return exact(answer, expected)
@@ -54,6 +68,12 @@ def f1(answer: Reply, expected: Reply) -> float:
 
 
 def number(answer: Reply, expected: Reply) -> float:
+    r"""The final numbers are equal: whole ones exactly, and others within a millionth.
+
+    The final number is the one after `\boxed{`, `####`, `answer is` or `answer:`, or else the last.
+    It may look like `1,000.0`, `1.000,5`, `-$5`, `1e3`, `1/2` or `\frac{1}{2}`. `1,000` is a
+    thousand, `1.000` is one, and `1,5` is one and a half. Units and `%` are ignored.
+    """
     if not (numbers := final_numbers(answer.text)):
         return 0.0
     given, wanted = numbers[-1], final_numbers(expected.text)[-1]
@@ -62,7 +82,12 @@ def number(answer: Reply, expected: Reply) -> float:
 
 
 def tool_call(answer: Reply, expected: Reply) -> float:
-    """The same calls, in any order. Where none is expected, none may be made."""
+    """The calls have the same names and arguments, in any order.
+
+    `2` equals `2.0`, but not `"2"`. Where no call is expected, none may be made. It reads the calls
+    of weightline's default template, Qwen, Llama 3, Mistral, DeepSeek, gpt-oss, Gemma 4, GLM, LFM
+    and Olmo, among others.
+    """
     if answer.has_broken_call or not (answer.text or answer.calls):
         return 0.0
     return float(Counter(map(_frozen, answer.calls)) == Counter(map(_frozen, expected.calls)))

@@ -1,4 +1,9 @@
-"""Loads a model, scores it on the recipe's own data and tasks, and has it write samples."""
+"""Loads a model, scores it on the recipe's own data and tasks, and has it write samples.
+
+A parent or champion with another tokenizer gets the same text in its own tokens, and one with a
+shorter context gets shorter windows. Held-out conversations keep the recipe's chat template, which
+is a handicap for a model that was trained with another.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized

@@ -27,7 +27,11 @@ class Dpo(Objective):
     results: ClassVar = {
         "validation_reward_accuracy": Result("Validation reward accuracy", "{:.1%}")
     }
-    held_out_metrics = ("preference_accuracy",)
+    held_out_metrics: ClassVar[Mapping[str, str]] = {
+        "preference_accuracy": "The share of pairs whose chosen answer is likelier as a whole, "
+        "which favours short answers. A tie counts half. Unlike TRL's `rewards/accuracies`, it "
+        "uses no reference model, so it compares any two models."
+    }
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         return Cost(

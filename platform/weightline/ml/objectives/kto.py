@@ -119,7 +119,11 @@ class Kto(Objective):
         f"validation_{kind}_reward": Result(f"Validation reward of {kind} answers")
         for kind in _KINDS.values()
     }
-    held_out_metrics = (_METRIC,)
+    held_out_metrics: ClassVar[Mapping[str, str]] = {
+        _METRIC: "How often a desirable answer is likelier, per token, than an undesirable one. "
+        "Chance is 0.5. Some prompts are easier than others, so compare it with the parent's "
+        "score and not with 1."
+    }
 
     def problems(self, recipe: Recipe) -> Iterator[str]:
         given = recipe.train.trainer_arguments

@@ -51,7 +51,10 @@ class Reward(Objective):
     head = "score"
     rows = WholePairs()
     results: ClassVar = {"validation_accuracy": Result("Validation accuracy", "{:.1%}")}
-    held_out_metrics = ("preference_accuracy", "preference_loss")
+    held_out_metrics: ClassVar[Mapping[str, str]] = {
+        "preference_accuracy": "The share of pairs whose chosen answer gets the higher score.",
+        "preference_loss": "The training's loss on those pairs.",
+    }
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:
         return Cost(is_padded=True, flattens=True, sequences_per_row=2, has_logits=False)

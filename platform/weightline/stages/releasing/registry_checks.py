@@ -1,4 +1,8 @@
-"""Asks whether MLflow still has a version, without the seconds that importing MLflow takes."""
+"""Asks whether MLflow still has a version, without the seconds that importing MLflow takes.
+
+So a loss goes unnoticed with a database other than SQLite, or a server that needs more than a token
+or password. `rollback --to VERSION` then registers that version again.
+"""
 
 import contextlib
 import json

@@ -86,7 +86,7 @@ def gates_of(recipe: Recipe) -> list[Gate]:
 def _tolerances(gate: NoWorseThan | None, recipe: Recipe) -> dict[str, float]:
     """A score head has no bits per byte, so by default its objective's first metric stands in."""
     if gate and "tolerance" not in gate.model_fields_set and recipe.objective.head == "score":
-        return dict.fromkeys(recipe.objective.held_out_metrics[:1], 0.0)
+        return dict.fromkeys(list(recipe.objective.held_out_metrics)[:1], 0.0)
     return gate.tolerance if gate else {}
 
 

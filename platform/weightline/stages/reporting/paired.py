@@ -2,6 +2,9 @@
 
 It is the two-sided permutation test on the sum of the differences: were the models alike, each
 difference would as likely have the other sign. For scores of 0 and 1, that is McNemar's exact test.
+
+It covers the luck in the choice of items, but not that of the training's seed or a judge's
+mistakes. It is not corrected for the number of tasks, and gates don't use it.
 """
 
 import math

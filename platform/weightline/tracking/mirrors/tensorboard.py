@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class TensorBoard(Mirror):
-    """Writes event files for TensorBoard."""
+    """Writes event files for TensorBoard.
+
+    Each training is a folder `RECIPE/ID`. If weightline is killed just after a write, those points
+    appear twice.
+    """
 
     library = "tensorboard"
 

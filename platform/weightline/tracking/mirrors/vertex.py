@@ -22,6 +22,8 @@ class Vertex(Mirror):
     """Logs to Vertex AI Experiments, whatever cluster trains.
 
     Log in first, with `gcloud auth application-default login`.
+
+    Each training is a run called `RECIPE-ID`.
     """
 
     library = LIBRARY

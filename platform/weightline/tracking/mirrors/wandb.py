@@ -24,7 +24,15 @@ _PATIENCE_SECONDS = 300
 
 
 class WeightsAndBiases(Mirror):
-    """Logs to Weights & Biases. Log in first, with `wandb login` or `WANDB_API_KEY`."""
+    """Logs to Weights & Biases. Log in first, with `wandb login` or `WANDB_API_KEY`.
+
+    Parameters become the run's config, and results its summary. Of the scores, it gets only the
+    export's, and not those of `evaluate.every_steps`. A run that weightline leaves before the
+    weights are stored shows as failed until it is resumed.
+
+    Its files are in `.weightline/wandb/`, unless `WANDB_DIR` is set. `wandb sync` uploads what an
+    outage or `WANDB_MODE=offline` left there.
+    """
 
     library = "wandb"
 

@@ -21,8 +21,11 @@ class Quality(NamedTuple):
     logit_error: float
     """As a share of the logits' spread, at the median position. Unrelated weights give 1.4."""
     kl_divergence: float
+    """Of the file's next-token distribution from the export's, in nats for each token."""
     same_top_token: float
+    """The share of positions at which both choose the same token."""
     perplexity_ratio: float
+    """The file's over the export's. On so short a text, about 1% is noise."""
 
 
 def quality(expected: np.ndarray, found: np.ndarray, tokens: Sequence[int]) -> Quality:

@@ -1,4 +1,8 @@
-"""Makes an export's GGUF files, and measures each."""
+"""Makes an export's GGUF files, and measures each.
+
+The export is first converted in its own precision, and each type is made from that file. llama.cpp
+runs every file on the CPU, and is compared with transformers in float32.
+"""
 
 import json
 from collections.abc import Sequence
