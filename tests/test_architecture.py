@@ -17,8 +17,9 @@ def test_the_packages_are_listed_in_the_order_of_their_layers():
     assert ["worker", *re.findall(r"^\| `(\w+)/` \|", PAGE, re.MULTILINE)] == layers
 
 
-def test_every_file_that_it_names_exists():
-    paths = re.findall(r"`([a-z_/]+/[a-z_]+\.py)`", PAGE)
+def test_every_file_that_it_or_the_guide_for_contributors_names_exists():
+    text = PAGE + (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`([a-z_/]+/[a-z_]+\.py)`", text)
     missing = [path for path in paths if not ((PLATFORM / path).exists() or (ROOT / path).exists())]
     assert paths and not missing
 

@@ -10,11 +10,15 @@ from markdown_it import MarkdownIt
 
 from support import ROOT
 
-PAGES = [
-    str(path.relative_to(ROOT))
-    for pattern in ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "examples/*/README.md")
-    for path in sorted(ROOT.glob(pattern))
-]
+_PATTERNS = (
+    "README.md",
+    "CONTRIBUTING.md",
+    "docs/**/*.md",
+    "examples/*/README.md",
+    "benchmarks/README.md",
+    "tests/*/README.md",
+)
+PAGES = [str(path.relative_to(ROOT)) for each in _PATTERNS for path in sorted(ROOT.glob(each))]
 SHELLS = ("bash", "sh", "console")
 
 

@@ -25,7 +25,7 @@ def check(name, facts, promise=PROGRAMS):
         pytest.fail(
             f"This change breaks a promise: {promise}\n\nNo longer true:\n{_format(lost)}\n"
             + (f"New:\n{_format(new)}\n" if new else "")
-            + "If docs/compatibility.md allows the change, add its upgrade step to CHANGELOG.md, "
+            + "If CONTRIBUTING.md allows the change, add its upgrade step to CHANGELOG.md, "
             f"and delete the old line from tests/frozen/snapshots/{file.name} by hand.",
             pytrace=False,
         )
