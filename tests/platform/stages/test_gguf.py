@@ -114,6 +114,7 @@ def made(real_llama_cpp, tmp_path_factory):
 
 
 @pytest.mark.servers
+@pytest.mark.xdist_group("gguf")
 class TestInLlamaCpp:
     def test_each_file_is_made_and_the_coarser_loses_more(self, made):
         report, gguf = made
