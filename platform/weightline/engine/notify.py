@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from weightline.base.http_calls import NoRedirects
 from weightline.base.secrets import hide_secrets
 from weightline.engine.materialize import Materialized
 from weightline.engine.project import Project
@@ -86,20 +87,13 @@ def _rows(built: Sequence[Materialized]) -> list[dict[str, Any]]:
     ]
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, lose the message, and report success."""
-
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        return None
-
-
 def _deliver(url: str, body: bytes) -> str | None:
     """Say what went wrong, but never in an error's own words: those may quote the URL."""
     faults: list[str | None] = [f"no answer within {TIMEOUT_SECONDS:g} seconds"]
 
     def send() -> None:
         try:
-            opener = urllib.request.build_opener(_NoRedirects)
+            opener = urllib.request.build_opener(NoRedirects)
             opener.open(_request(url, body), timeout=2 * TIMEOUT_SECONDS).close()
             faults.append(None)
         except urllib.error.HTTPError as error:

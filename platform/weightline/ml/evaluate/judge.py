@@ -15,6 +15,7 @@ import tenacity
 
 from weightline.base.errors import InputError, StageFailed
 from weightline.base.hashing import fingerprint
+from weightline.base.http_calls import NoRedirects
 from weightline.base.secrets import hide_secrets
 from weightline.job.build_context import BuildContext
 from weightline.ml.evaluate.replies import read_reply
@@ -50,13 +51,6 @@ class _Unavailable(Exception):
     def __init__(self, cause: str, retry_after: str | None = None) -> None:
         super().__init__(cause)
         self.seconds = int(retry_after) if retry_after and retry_after.isdecimal() else 0
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """The key goes to the named endpoint alone."""
-
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
 
 
 class Judge:
@@ -131,7 +125,7 @@ class Judge:
         request = urllib.request.Request(self._url, json.dumps(body).encode(), headers)
         try:
             try:
-                opener = urllib.request.build_opener(_NoRedirects)
+                opener = urllib.request.build_opener(NoRedirects)
                 response = opener.open(request, timeout=_TIMEOUT_SECONDS)
             except urllib.error.HTTPError as refusal:
                 response = refusal

@@ -20,7 +20,7 @@ from weightline.ml.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_SH
 from weightline.ml.models.heads import output_layer
 from weightline.ml.models.loading import Loading, WrongWeights, load_model, quietly, some_of
 from weightline.ml.models.on_disk import load_on_disk
-from weightline.ml.models.parts import in_experts
+from weightline.ml.models.parts import in_experts, is_ordinary_lora
 from weightline.ml.models.restore import restore
 from weightline.ml.models.shards import Shards
 from weightline.ml.models.stored_tensor import Scratch, StoredTensor, rows_of
@@ -121,8 +121,7 @@ def _merged(base: Any, adapter: Path) -> Any:
 def _merge_when_read(layer: Any, name: str) -> None:
     """PEFT would merge at once, and so write nearly the whole model to scratch first."""
     weight = layer.get_base_layer().weight
-    is_plain = name in layer.lora_A and name not in layer.lora_variant and not layer.lora_bias[name]
-    if is_plain and isinstance(weight, StoredTensor):
+    if name in layer.lora_A and is_ordinary_lora(layer) and isinstance(weight, StoredTensor):
         weight.data = weight.changed(lambda values: values.add_(layer.get_delta_weight(name)))
         layer.merged_adapters.append(name)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 TOWER = (
     r"([^\W\d]\w*\.)*(\w*_)?"
@@ -63,3 +64,8 @@ def is_named(wanted: str | list[str] | None, path: str) -> bool:
     if isinstance(wanted, str):
         return wanted == "all-linear" or bool(re.fullmatch(wanted, path))
     return any(f".{path}".endswith(f".{name}") for name in wanted or [])
+
+
+def is_ordinary_lora(layer: Any) -> bool:
+    """Whether a LoRA layer only adds the product of its two matrices: no DoRA, variant or bias."""
+    return not (layer.lora_variant or any(layer.lora_bias.values()))

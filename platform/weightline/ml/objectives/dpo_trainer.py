@@ -14,12 +14,11 @@ from weightline.ml.data.chat.row_format import StoredRow
 from weightline.ml.models.context_length import rotates_by_length
 from weightline.ml.train.rows import in_training_order, open_rows
 from weightline.ml.train.settings import largest_divisor
-from weightline.ml.train.setup import Setup, dimensions_of_start
+from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.dealing import DealtRows, evenly, like_with_like
 from weightline.ml.train.speed_ups.flat_batches import FlatReader, compute_no_padding, draws_noise
 from weightline.ml.train.speed_ups.reference_scores import ReferenceScores
 from weightline.ml.train.trl_internals import TakesTokenizedRows
-from weightline.ml.train.workload import tokens_per_pass
 
 _NUMBER, _SEQUENCES = "row_number", "sequences"
 _REFERENCE = ("ref_chosen_logps", "ref_rejected_logps")
@@ -78,10 +77,8 @@ def _collate(pad: Any, rows: list[StoredRow]) -> dict[str, Any]:
 
 def _passes(setup: Setup) -> int:
     """For a micro-batch. All have as many pairs, since TRL logs the mean of their means."""
-    work, size = setup.work, setup.options.micro_batch_size
-    ranks, counts = work.rank_info, work.inputs["dataset"].manifest.metrics
-    shape, strategy = dimensions_of_start(work), setup.options.strategy
-    if not (most := tokens_per_pass(shape, strategy, ranks.world_size, ranks.uses_gpus)):
+    size, counts = setup.options.micro_batch_size, setup.work.inputs["dataset"].manifest.metrics
+    if not (most := setup.tokens_per_pass()):
         return 1
     pairs = int(most * counts["train_examples"] / counts["train_tokens"])
     return size // largest_divisor(size, max(1, pairs))

@@ -13,7 +13,7 @@ from weightline.base.errors import InputError
 from weightline.ml.data.chat.row_format import StoredRow
 from weightline.ml.models.context_length import rotates_by_length
 from weightline.ml.train.library_internals import attention_of
-from weightline.ml.train.setup import Setup, dimensions_of_start
+from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups.compiling import asks_for_compiling
 from weightline.ml.train.speed_ups.dealing import DealtRows, evenly, like_with_like
 from weightline.ml.train.speed_ups.flat_attention import examples_apart
@@ -25,7 +25,6 @@ from weightline.ml.train.speed_ups.isolation import (
     examples_see_each_other,
 )
 from weightline.ml.train.trl_internals import unlogged_training
-from weightline.ml.train.workload import tokens_per_pass
 
 _IGNORED = -100
 _NOT_FOR_THE_MODEL = ("token_count", "example_lengths", "shared_length")
@@ -57,13 +56,7 @@ def make_trainer(setup: Setup) -> Any:
             arguments.per_device_train_batch_size,
             setup.work.rank_info.world_size,
         )
-        ranks = setup.work.rank_info
-        trainer.tokens_per_pass = tokens_per_pass(
-            dimensions_of_start(setup.work),
-            setup.options.strategy,
-            ranks.world_size,
-            ranks.uses_gpus,
-        )
+        trainer.tokens_per_pass = setup.tokens_per_pass()
     if packed or flat:
         trainer.add_callback(_IsolationCheck(trainer, setup))
     return trainer

@@ -1,7 +1,6 @@
 """Runs `vllm serve` behind the guard."""
 
 import contextlib
-import http.client
 import json
 import os
 import signal
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from weightline.base.errors import StageFailed
+from weightline.base.http_calls import get_directly
 from weightline.ml.models.files import TEMPLATE_FILE
 from weightline.ml.serving.guard import HOST, Guard
 
@@ -69,10 +69,4 @@ def serve(
 
 
 def _is_healthy(port: int) -> bool:
-    with (
-        contextlib.suppress(OSError, http.client.HTTPException),
-        contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection,
-    ):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
+    return get_directly(f"{HOST}:{port}", "/health", timeout=2).status == 200

@@ -12,7 +12,7 @@ from weightline.ml.models.dimensions import Dimensions
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.schedule import Schedule
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
-from weightline.ml.train.workload import Cost, Frozen
+from weightline.ml.train.workload import Cost, Frozen, tokens_per_pass
 from weightline.recipe.compute import is_fsdp
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
@@ -52,6 +52,10 @@ class Setup:
         inputs = {name: self.work.inputs[name] for name in self.options.further_models}
         shapes = {name: shape_of(each.manifest, each.records) for name, each in inputs.items()}
         return {name: Frozen(shape) for name, shape in shapes.items() if shape}
+
+    def tokens_per_pass(self) -> int | None:
+        shape, ranks = dimensions_of_start(self.work), self.work.rank_info
+        return tokens_per_pass(shape, self.options.strategy, ranks.world_size, ranks.uses_gpus)
 
     def step_to_keep(self, trainer: Any) -> int:
         """The one that a longer training would go on from, or 0."""

@@ -6,13 +6,13 @@ count as progress, and the supervisor finds their absence as it finds any stall.
 
 import contextlib
 import functools
-import http.client
 import re
 import threading
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from weightline.base.http_calls import get_directly
 from weightline.base.secrets import basic_header
 from weightline.job.build_context import BuildContext
 from weightline.job.events import Reporter
@@ -76,9 +76,5 @@ def _token_counts(url: str) -> list[bytes]:
     """The lines of its Prometheus counters, or none if it does not answer."""
     login, _, address = urlsplit(url).netloc.rpartition("@")
     headers = {"Authorization": basic_header(login)}
-    # Unlike urllib, it never goes through a proxy.
-    connection = http.client.HTTPConnection(address, timeout=_SECONDS_TO_ANSWER)
-    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
-        connection.request("GET", "/metrics", headers=headers)
-        return sorted(_TOKEN_COUNTS.findall(connection.getresponse().read()))
-    return []
+    answer = get_directly(address, "/metrics", headers, _SECONDS_TO_ANSWER)
+    return sorted(_TOKEN_COUNTS.findall(answer.body))

@@ -1,12 +1,11 @@
 """The key to a gang's server. It never leaves the first node but for a call of that server."""
 
-import contextlib
-import http.client
 import secrets
 import threading
 import time
 from urllib.parse import urlsplit
 
+from weightline.base.http_calls import get_directly
 from weightline.base.secrets import basic_header, declare_secrets
 from weightline.runtime.worker.gang_guard import digest_of
 
@@ -26,16 +25,7 @@ class GangKey:
 
         def call() -> None:
             while True:
-                status_of(urlsplit(url).netloc, path, headers)
+                get_directly(urlsplit(url).netloc, path, headers)
                 time.sleep(pause)
 
         threading.Thread(target=call, daemon=True).start()
-
-
-def status_of(address: str, path: str, headers: dict[str, str] | None = None) -> int | None:
-    """None if nothing answers. Unlike urllib, it never goes through a proxy."""
-    connection = http.client.HTTPConnection(address, timeout=10)
-    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
-        connection.request("GET", path, headers=headers or {})
-        return connection.getresponse().status
-    return None

@@ -12,12 +12,12 @@ import time
 import psutil
 
 from weightline.base.errors import WeightlineError
+from weightline.base.http_calls import get_directly
 from weightline.base.processes import is_alive, kill_all, signal_name
 from weightline.job.events import Reporter
 from weightline.job.node import Node
 from weightline.job.task import Cause, Server, Task
 from weightline.runtime.worker import gang_guard
-from weightline.runtime.worker.gang_key import status_of
 from weightline.runtime.worker.machine import only_gpus
 
 _CHECK_SECONDS = 5.0
@@ -164,13 +164,16 @@ class ServerProcess:
             return
         self._folders = folders
         while not self._ended.wait(seconds_between_checks(node.task) if self._healthy_at else 0.2):
-            if self._child and status_of(self.address, self._server.health_path) == 200:
+            if self._child and self._status_at(self._server.health_path) == 200:
                 if "{guard}" in self._server.arguments:
-                    if not self._healthy_at and (code := status_of(self.address, "/")) != 401:
+                    if not self._healthy_at and (code := self._status_at("/")) != 401:
                         self._is_open_to_all = code is not None
                         continue
                     self._listen_for_the_gang()
                 self._healthy_at = time.monotonic()
+
+    def _status_at(self, path: str) -> int | None:
+        return get_directly(self.address, path).status
 
     def _listen_for_the_gang(self) -> None:
         try:

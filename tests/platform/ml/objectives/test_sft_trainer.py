@@ -11,6 +11,7 @@ from support.lab import merged
 from support.stages import TINY_LLAMA, Workshop
 from support.tuning import ANSWERS, train_here
 from weightline.ml.objectives import sft_trainer
+from weightline.ml.train.setup import Setup
 
 # Adam and clipping would hide a gradient of the wrong size.
 PLAIN = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5, "warmup_steps": 0}
@@ -122,7 +123,7 @@ def test_several_passes_and_an_opening_read_once_learn_the_same(
     tmp_path, monkeypatch, trainers, read, changes, shares
 ):
     changes = merged(changes, {"train": {"eval_steps": 2, "max_length": 128}})
-    monkeypatch.setattr(sft_trainer, "tokens_per_pass", lambda *_: 100)
+    monkeypatch.setattr(Setup, "tokens_per_pass", lambda *_: 100)
     ours, _ = trained(tmp_path / "ours", trainers, changes, WITH_AN_OPENING)
     tokens, given = zip(*read, strict=True)
     read.clear()
@@ -139,7 +140,7 @@ def test_passes_change_no_logged_measure(tmp_path, monkeypatch, trainers):
     """Some have few trained tokens, and some only padding."""
     changes = {"train": {"eval_steps": 2, "max_length": 128, "pad_to_multiple_of": 128}}
     for most in (100, None):
-        monkeypatch.setattr(sft_trainer, "tokens_per_pass", lambda *_, most=most: most)
+        monkeypatch.setattr(Setup, "tokens_per_pass", lambda *_, most=most: most)
         trained(tmp_path / str(most), trainers, changes, WITH_AN_OPENING)
 
     for name in ("loss", "entropy", "mean_token_accuracy"):

@@ -13,6 +13,7 @@ from support.stages import TINY_LLAMA, Workshop
 from support.tuning import ANSWERS, LABELLED, PAIRS, train_here
 from weightline.ml.objectives import dpo_trainer, sft_trainer
 from weightline.ml.train.callbacks.checkpoint import SaveSchedule
+from weightline.ml.train.setup import Setup
 from weightline.ml.train.speed_ups import flat_batches
 from weightline.store.store import Store
 
@@ -93,7 +94,7 @@ def test_rows_keep_their_company_where_the_longest_sets_the_rotation(
     rotation = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
     config = {"max_position_embeddings": 8, "initializer_range": 0.3, "rope_parameters": rotation}
     changes = {"model": {"config": config}, "train": {"objective": objective}}
-    monkeypatch.setattr(sft_trainer, "tokens_per_pass", lambda *_: 30)
+    monkeypatch.setattr(Setup, "tokens_per_pass", lambda *_: 30)
     ours = trained(changes)
     as_trl_does(monkeypatch)
     monkeypatch.setattr(sft_trainer, "_depends_on_micro_batches", lambda *_: True)
@@ -105,7 +106,7 @@ def test_a_micro_batch_that_is_taken_in_passes_learns_and_logs_the_same(
     trained, trainers, monkeypatch
 ):
     whole = trained({})
-    monkeypatch.setattr(dpo_trainer, "tokens_per_pass", lambda *_: 70)
+    monkeypatch.setattr(Setup, "tokens_per_pass", lambda *_: 70)
 
     torch.testing.assert_close(trained({}), whole, atol=2e-5, rtol=1e-4)
     assert [each.passes for each in trainers] == [1, 2]

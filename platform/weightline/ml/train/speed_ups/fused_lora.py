@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from weightline.ml.models.parts import is_ordinary_lora
+
 
 def fuse_adapters(model: Any) -> None:
     """For weights that are whole in every process, since it reads them without calling a layer."""
@@ -24,7 +26,7 @@ def fuse_adapters(model: Any) -> None:
 def _is_plain(layer: Any) -> bool:
     """Not quantized, transposed, DoRA or another variant, and with no bias to train."""
     base = layer.base_layer
-    if type(base) is not nn.Linear or layer.lora_variant or any(layer.lora_bias.values()):
+    if type(base) is not nn.Linear or not is_ordinary_lora(layer):
         return False
     return not any(each.requires_grad for each in base.parameters())
 

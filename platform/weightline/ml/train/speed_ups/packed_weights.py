@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from weightline.ml.models.parts import is_ordinary_lora
 from weightline.ml.train.library_internals import packed_linear
 from weightline.ml.train.workload import FEWEST_PASSES_TO_PACK, MOST_PACKED_BYTES
 
@@ -52,8 +53,7 @@ def _is_plainly_adapted(layer: Any) -> bool:
     if not (isinstance(layer, Linear) and _is_plain(layer.base_layer)):
         return False
     drops = any(each.training and getattr(each, "p", 0) for each in layer.lora_dropout.values())
-    is_special = layer.lora_variant or any(layer.lora_bias.values())
-    return not (drops or is_special or layer.merged or layer.disable_adapters)
+    return is_ordinary_lora(layer) and not (drops or layer.merged or layer.disable_adapters)
 
 
 @contextlib.contextmanager
