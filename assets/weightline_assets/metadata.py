@@ -12,6 +12,7 @@ from weightline.base.links import REPORTS_URL, links_url
 from weightline.base.units import format_bytes
 from weightline.engine.materialize import Materialized
 from weightline.engine.project import Project
+from weightline.ml.evaluate.sample_text import prompt_and_completion
 from weightline.stages import stage_named
 from weightline.store.manifest import Manifest
 from weightline.store.store import Store
@@ -79,7 +80,7 @@ def _plots(manifest: Manifest, store: Store) -> str:
 
 def _sample(manifest: Manifest) -> str:
     if samples := manifest.details.get("samples"):
-        return "\n\n".join(fenced(each["prompt"] + each["completion"]) for each in samples)
+        return "\n\n".join(fenced("".join(prompt_and_completion(each))) for each in samples)
     if stage_named(manifest.stage).pins_sources:
         names = [str(file.source) for file in manifest.files]
         more = [f"and {len(names) - _SOURCES_SHOWN:,} more"] * (len(names) > _SOURCES_SHOWN)

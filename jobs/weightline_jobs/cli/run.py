@@ -8,6 +8,7 @@ from weightline.base.errors import GateMissed, InputError, raise_together
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
+from weightline.ml.evaluate.sample_text import prompt_and_completion
 from weightline.ml.models.heads import head_of
 from weightline.recipe.overrides import Overrides
 from weightline.stages import stage_named
@@ -147,7 +148,7 @@ def _say_how_it_went(run: Run, ending: Ending) -> None:
     last = run.results[-1]
     evaluation = resolver.provided(name, "evaluation") or last.manifest
     for sample in [] if refused else evaluation.details.get("samples", [])[:1]:
-        text = (sample["prompt"] + sample["completion"]).strip()
+        text = "".join(prompt_and_completion(sample)).strip()
         say("\n" + "\n".join(f"  │ {line}" for line in printable(text).splitlines()[:12]))
     export = resolver.provided(name, "hf_export")
     has_not_acted = stage_named(last.ref.stage).acts and last.status == "reused"

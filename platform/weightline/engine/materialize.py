@@ -22,7 +22,7 @@ from weightline.engine.sizing import Sizer
 from weightline.engine.trainings import Trainings
 from weightline.job.build_context import RankInfo
 from weightline.job.events import Reporter
-from weightline.job.observer import Observer
+from weightline.job.observer import Observer, OfOtherWork
 from weightline.job.requirements import Requirement
 from weightline.job.saved_weights import CHECKPOINT, publish_saved_weights
 from weightline.job.stage import StageRef
@@ -191,8 +191,10 @@ class Materializer:
     def _build_variants(self, ref: StageRef, observer: Observer) -> None:
         for role, variant in self.resolver.variants(ref, fetching=True).items():
             if not use_manifest(self.resolver.store, variant.stage.name, variant.key):
-                observer.note(f"First, the {variant.stage.name} of the {role} on the same data.")
-                self.reuse_or_build(decide_by_key(self.resolver, variant), observer)
+                work = f"the {variant.stage.name} of the {role}"
+                observer.note(f"First, {work} on the same data.")
+                decision = decide_by_key(self.resolver, variant)
+                self.reuse_or_build(decision, OfOtherWork(observer, work))
 
     def reuse_or_build(self, decision: Decision, observer: Observer) -> tuple[Manifest, bool]:
         assert decision.resolved

@@ -115,7 +115,7 @@ class Reporter:
     ) -> None:
         self._write, self._node, self._rank, self._clock = write, node, rank, clock
         self._began, self._last_progress = clock(), float("-inf")
-        self._advances = 0
+        self._advances, self._warns = 0, True
         self._silent_work: set[object] = set()
         self.waiting = False
         """For its peers, so a stall is not its fault."""
@@ -171,7 +171,17 @@ class Reporter:
         self.emit("note", level="info", text=text)
 
     def warn(self, text: str) -> None:
-        self.emit("note", level="warning", text=text)
+        if self._warns:
+            self.emit("note", level="warning", text=text)
+
+    @contextlib.contextmanager
+    def without_warnings(self) -> Iterator[None]:
+        """For work whose warnings another job has given."""
+        self._warns = False
+        try:
+            yield
+        finally:
+            self._warns = True
 
 
 def last_words(error: WeightlineError) -> str:

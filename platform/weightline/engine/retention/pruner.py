@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from weightline.base.errors import InputError, WeightlineError
 from weightline.base.processes import ProcessIdentity
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver, training_fingerprint
 from weightline.job.events import Event
-from weightline.job.observer import Observer
+from weightline.job.observer import Observer, PassingOn
 from weightline.job.stage import StageRef
 from weightline.recipe.overrides import Overrides
 from weightline.runtime.pruning import Claims, Pin, Policy, Removal, prune
@@ -58,8 +58,7 @@ def pruning(
 
     try:
         with ThreadPoolExecutor(1) as background:
-            proxy = _OnCheckpoint(observer, lambda: background.submit(prune_unless_sensor_does))
-            yield cast(Observer, proxy)
+            yield _OnCheckpoint(observer, lambda: background.submit(prune_unless_sensor_does))
     except WeightlineError:
         prune_now()
         raise
@@ -161,15 +160,11 @@ def training_key(resolver: Resolver, name: str) -> str | None:
     return next((order.key for order in reversed(orders) if order.fingerprint == wanted), None)
 
 
-class _OnCheckpoint:
-    """Stands in for an observer, to which it passes everything on."""
-
+class _OnCheckpoint(PassingOn):
     def __init__(self, inner: Observer, submit: Callable[[], Future[None]]) -> None:
-        self._inner, self._submit = inner, submit
+        super().__init__(inner)
+        self._submit = submit
         self._latest: Future[None] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
 
     def tell(self, event: Event) -> None:
         self._inner.tell(event)

@@ -119,7 +119,7 @@ def write_samples(
     windows: Sequence[np.ndarray],
     max_new_tokens: int,
     report: Reporter,
-) -> list[dict[str, str]]:
+) -> list[dict[str, Any]]:
     """With no prompts, continue two places in the held-out text, or else start a document."""
     texts = prompts or _openings(encoder, windows) or [""]
     asked = [(text, encoder.encode_prompt(text)) for text in texts]
@@ -133,13 +133,16 @@ def answer_samples(
     of_rows: Iterable[list[int]],
     max_new_tokens: int,
     report: Reporter,
-) -> list[dict[str, str]]:
+) -> list[dict[str, Any]]:
     """With no prompts, answer those of the first rows."""
     asked = [(text, prompter.encode(text)) for text in prompts]
     if not asked:
         held_out = itertools.islice(of_rows, _ROWS_ANSWERED)
         asked = [(prompter.spell_out(ids), ids) for ids in held_out]
-    return _complete(model, asked, prompter.decode, max_new_tokens, report)
+    samples = _complete(model, asked, prompter.decode, max_new_tokens, report)
+    if prompts and prompter.is_conversation:
+        return [each | {"is_reply": True} for each in samples]
+    return samples
 
 
 @working("writing samples")
@@ -149,7 +152,7 @@ def _complete(
     decode: Callable[[list[int]], str],
     max_new_tokens: int,
     report: Reporter,
-) -> list[dict[str, str]]:
+) -> list[dict[str, Any]]:
     prompts = [_with_room(model, ids, max_new_tokens) for _, ids in asked]
     # In 16 bits, a batch would change the answers.
     batch_tokens = None if model.dtype == torch.float32 else 1

@@ -273,4 +273,5 @@ def score_other(
     length = min(wanted, export.manifest.details.get("max_length") or wanted)
     own = params.model_copy(update={"max_length": length, "tasks": tasks, "max_new_tokens": 1})
     aside = replace(work, inputs={**work.inputs, "hf_export": export}, out=Output(work.scratch))
-    return score(own, objective, unseen, gpus, aside)
+    with work.report.without_warnings():  # They would be taken for those of this job's model.
+        return score(own, objective, unseen, gpus, aside)

@@ -9,6 +9,7 @@ from weightline.base.units import format_bytes, format_count, format_duration
 from weightline.job.build_context import Artifact, BuildContext
 from weightline.job.task import Attempt, read_attempts
 from weightline.ml.evaluate.metrics import PER_TOKEN, scores_beside
+from weightline.ml.evaluate.sample_text import prompt_and_completion
 from weightline.ml.models.heads import NEW_HEAD
 from weightline.ml.objectives import OBJECTIVES
 from weightline.stages import side_stages
@@ -342,5 +343,9 @@ def _headlines(ancestry: Ancestry, cost: Metrics) -> Iterator[Cell]:
 
 def _samples(evaluation: Manifest) -> list[Block]:
     samples = evaluation.details.get("samples", [])
-    blocks: list[Block] = [Sample(each["prompt"], each["completion"]) for each in samples]
-    return [Note("Each prompt, and the model's greedy continuation."), *blocks] if blocks else []
+    blocks: list[Block] = [Sample(*prompt_and_completion(each)) for each in samples]
+    return (
+        [Note("Each prompt, and what the model writes for it, without sampling."), *blocks]
+        if blocks
+        else []
+    )

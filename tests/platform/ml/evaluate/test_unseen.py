@@ -101,7 +101,10 @@ def test_what_a_parent_was_trained_on_is_left_out_for_both(workshop, monkeypatch
 
 def test_a_champion_and_its_rival_are_compared_on_what_neither_has_seen(workshop, monkeypatch):
     old = recipe(workshop, "old", OLD + OTHER, model=TINY_GPT2, tokenizer={"vocab_size": 270})
-    new = recipe(workshop, "new", prose(seed=4), NEW + OLD)
+    workshop.write("faq.jsonl", jsonl({"question": "Why?", "answer": "So"}))
+    faq = {"type": "answer", "files": "faq.jsonl", "max_new_tokens": 1}
+    evaluate = {"max_new_tokens": 1, "tasks": {"faq": faq}}
+    new = recipe(workshop, "new", prose(seed=4), NEW + OLD, evaluate=evaluate)
     alone = workshop.build(new, "evaluation").manifest
     exports = [workshop.build(each, "hf_export") for each in (old, new)]
     swapped = compared_with(workshop.store, *(each.manifest for each in exports))
@@ -115,6 +118,8 @@ def test_a_champion_and_its_rival_are_compared_on_what_neither_has_seen(workshop
     assert not left_out_of(alone) and left_out_of(champion)
     scores = [each["bits_per_byte"] for each in (scores_beside(alone, champion), alone.metrics)]
     assert scores[0] != scores[1] and math.isclose(*scores, rel_tol=0.2)
+    warned = [each for each in workshop.events if "was cut off" in each.data.get("text", "")]
+    assert len(warned) == 2  # Each job speaks only of its own model.
 
 
 def test_a_command_that_was_given_the_whole_corpus_has_seen_its_held_out_share(workshop):

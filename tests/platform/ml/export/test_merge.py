@@ -14,6 +14,7 @@ from support import stages
 from support.models import CHAT_TEMPLATE, TEXT, TINY_GPT2, llama, save_to_folder, workshop_with_text
 from weightline.base.errors import StageFailed
 from weightline.job.stage import Params, Request, Stage, roles
+from weightline.ml.evaluate.sample_text import prompt_and_completion
 from weightline.ml.evaluate.samples import Prompter
 from weightline.ml.export.folder import generation_config
 from weightline.ml.models.loading import Loading
@@ -170,6 +171,15 @@ def test_the_export_is_asked_and_stops_as_it_was_trained_to(workshop):
     assert scores == {"validation_loss", "bits_per_byte", "train_bits_per_byte"}
 
 
+def test_a_reply_is_shown_on_a_line_of_its_own(workshop):
+    row = {"question": "Why", "answer": "So"}
+
+    built = evaluate(workshop, row, {"objective": "sft"}, prompts=["Hi"])
+
+    [sample] = built.manifest.details["samples"]
+    assert prompt_and_completion(sample) == ("Hi\n", sample["completion"])
+
+
 def test_after_plain_rows_no_template_is_used(workshop):
     row = {"prompt": "Why", "chosen": " So", "rejected": " No"}
 
@@ -177,5 +187,6 @@ def test_after_plain_rows_no_template_is_used(workshop):
 
     prompter = Prompter(built.upstream("hf_export").folder())
     assert prompter.decode(prompter.encode("Hi")) == "Hi"
-    assert [sample["prompt"] for sample in built.manifest.details["samples"]] == ["Hi"]
+    [sample] = built.manifest.details["samples"]
+    assert prompt_and_completion(sample) == ("Hi", sample["completion"])
     assert 0 <= built.manifest.metrics["preference_accuracy"] <= 1

@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 
 from support.releasing import Shipyard
 from weightline.base.errors import GateMissed, InputError, StageFailed
+from weightline.engine.materialize import Materializer
 from weightline.engine.retention.collect import collect
+from weightline.job.observer import Observer
 from weightline.stages.releasing.publisher import Publisher
 from weightline.stages.releasing.record import last_released_before, releases, rollback_notice
 from weightline.stages.releasing.registry import Registry
@@ -60,6 +62,23 @@ def test_the_champion_is_scored_again_on_new_data(yard):
     yard.run("b")
 
     assert (yard.evaluated, yard.champion()) == (["a", "b", "a"], "b")
+
+
+def test_a_warning_about_another_model_says_whose_it_is(yard, monkeypatch):
+    yard.run("a")
+    yard.lab.recipe(release=NO_WORSE, evaluate={"max_new_tokens": 3})
+    build, warnings = Materializer._build, []
+
+    def build_and_warn(materializer, decision, observer):
+        observer.warn("Odd.")
+        return build(materializer, decision, observer)
+
+    monkeypatch.setattr(Materializer, "_build", build_and_warn)
+    monkeypatch.setattr(Observer, "warn", lambda _, text: warnings.append(text))
+
+    yard.begin("b")("evaluation", "report")
+
+    assert warnings == ["Odd.", "In the evaluation of the champion: Odd.", "Odd."]
 
 
 def test_a_champion_that_arrives_after_the_report_must_be_matched_too(yard):
