@@ -14,7 +14,7 @@ from weightline.stages.releasing.verdict import Verdict, gates_of
 from weightline_assets.partitions import partitions_def
 
 NOT_RELEASED = "not released"
-_TAG = "not_released"
+NOT_RELEASED_TAG = "not_released"
 
 
 def check_specs(recipe: Recipe, report: StageRef) -> list[dg.AssetCheckSpec]:
@@ -88,9 +88,11 @@ def tag_run(context: dg.OpExecutionContext, report: Materialized, passed: bool) 
             for check in verdict.checks
             if not check.passed
         )
-        context.instance.add_run_tags(context.run_id, {_TAG: text})
-    elif _TAG in context.run.tags:
-        context.instance.add_run_tags(context.run_id, {_TAG: "only in the original run"})
+        context.instance.add_run_tags(context.run_id, {NOT_RELEASED_TAG: text})
+    elif NOT_RELEASED_TAG in context.run.tags:
+        context.instance.add_run_tags(
+            context.run_id, {NOT_RELEASED_TAG: "only in the original run"}
+        )
 
 
 def _verdict(report: Materialized) -> Verdict | None:

@@ -33,7 +33,10 @@ def build_definitions(project: str | PathLike[str]) -> "Definitions":
     """Make Dagster's assets, jobs, sensors and schedules for the project in that folder.
 
     Add them to your own with `Definitions.merge`. They name no executor, because
-    `Definitions.merge` refuses a second one.
+    `Definitions.merge` refuses a second one. If you have none, choose `in_process_executor`: it
+    saves a process for each step, and Dagster's default lets the Launchpad name modules to import.
+
+    A relative path starts at the working folder of whichever process loads the code.
     """
     # The command line is in this package too, and starts without Dagster.
     import dagster as dg

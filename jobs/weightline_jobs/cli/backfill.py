@@ -50,6 +50,9 @@ def backfill(
 
     Partitions that are up to date are left alone, so the same command continues after an
     interruption. It exits 1 if a partition failed, missed a gate or was stopped.
+
+    If `weightline ui` is running, the backfill runs there and this command follows it. Partitions
+    that continue from each other are built in order, and others side by side.
     """
     from weightline_jobs.backfill.partitions import Backfill, partitions_between
 

@@ -1,4 +1,8 @@
-"""What `weightline run --dry-run` prints."""
+"""What `weightline run --dry-run` prints.
+
+A real job differs in the end of its name, has keys and a run's id in place of the words
+`…-NOT-YET-KNOWN`, and does not hide its secrets.
+"""
 
 import shlex
 from collections.abc import Sequence

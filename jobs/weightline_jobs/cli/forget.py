@@ -92,6 +92,13 @@ def forget(
 
     It deletes from the store and from MLflow, for good, and leaves your source files and recipes
     alone. First it lists what would go, what stays and what it can't reach, and then it asks.
+
+    A file stands for all the contents that it has had, under any name. It may be one in an archive,
+    as in a.zip/b.txt. An export's key stands for its training too. What another project or recipe
+    still needs stays.
+
+    It needs MLflow to answer, and refuses while any project has a job on the store. If it is cut
+    off, the same command finishes the work.
     """
     project = options.open_project(folder)
     if sum(map(bool, (target, file, key, recipe))) != 1:

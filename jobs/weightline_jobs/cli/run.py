@@ -54,7 +54,9 @@ def run(
         bool,
         typer.Option(
             "--dry-run",
-            help="Print the command, script or manifests of each stage's job, and submit nothing.",
+            help="Print the command, script or manifests of each stage's job, and submit nothing. "
+            "It needs no cluster or credentials, and skips the slow checks that `plan` makes. With "
+            "manifests, the whole output is YAML that kubectl can check.",
         ),
     ] = False,
     as_json: options.AsJson = False,

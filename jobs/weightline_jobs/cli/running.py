@@ -141,7 +141,8 @@ class BuiltStage(OfStage):
     uri: str
     """Where its files are in the store."""
     metrics: dict[str, float]
-    """Its metrics, by name."""
+    """Its metrics, by name. They depend on the stage: `dataset` has `tokens`, `weights` has `steps`
+    and `train_loss`, and `evaluation` has `validation_loss` and the tasks' scores."""
 
 
 class Skipped(OfRecipe):

@@ -171,7 +171,8 @@ def gc(
         typer.Option(
             "--superseded",
             help="Also remove the recipes' earlier models that were never released, and do what "
-            "`prune --superseded` does.",
+            "`prune --superseded` does. A recipe whose file is gone keeps everything: use `forget` "
+            "for that.",
         ),
     ] = False,
     unowned: Unowned = False,
@@ -226,6 +227,9 @@ def verify(
 
     It reads every file of every artifact and checkpoint, and compares it with its recorded hash.
     Without --repair, it exits 1 if any is missing or damaged.
+
+    It also checks the released copies in the project's own MLflow. Sources that were not copied
+    into the store are checked when a stage reads them.
     """
     project = options.open_project(folder)
     store, verifier = project.store, Verifier(project.store)
@@ -351,7 +355,10 @@ class KeptCheckpoint:
     bytes: int
     """Its size."""
     kept_because: list[str]
-    """The reasons to keep it, such as `keep_last`. If there are none, `prune` would remove it."""
+    """The reasons to keep it. If there are none, `prune` would remove it. Each is a key of
+    `checkpoints`, such as `keep_last`, or one of these: `pinned by NAME` (that recipe starts from
+    it), `for more steps` (a longer training would go on from it), `newest` (the training is
+    unfinished), `not scored yet`, `being loaded` (by a new attempt) or `no policy is recorded`."""
 
 
 class CheckpointsJson:

@@ -1,4 +1,8 @@
-"""Keeps secrets out of whatever is printed or stored."""
+"""Keeps secrets out of whatever is printed or stored.
+
+It knows a secret only by its variable, its name or its form. A job's raw output lies unfiltered in
+its node's scratch folder, until that is removed at the job's end.
+"""
 
 import base64
 import contextlib

@@ -1,6 +1,8 @@
 """A training whose length has changed goes on from a checkpoint of the recipe's earlier one.
 
 It gets copies, so that neither training depends on the other when one is pruned or removed.
+A shorter one does the same, and trains nothing if a kept checkpoint is of its last step. Its curves
+and `tokens` cover all steps, and its time and cost only its own.
 """
 
 import json

@@ -1,7 +1,9 @@
 """`RECIPE@STEP` as a model: the export of a checkpoint, and its scores.
 
 They are ordinary artifacts, made when they are first asked for. No history names them, so `gc`
-removes them once they lie unused.
+removes them once they lie unused. So even `get` needs a writable store, and the recipe's file.
+
+Under `ddp` in bfloat16, a step at which an earlier length ended is that length's rounded model.
 """
 
 from dataclasses import replace

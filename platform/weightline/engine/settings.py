@@ -51,7 +51,15 @@ class Settings(Section):
     storage_options: dict[str, Any] = {}
     """Options for the store's fsspec file system, which is s3fs or gcsfs. They also apply to source
     files in a bucket of the same protocol. `AWS_ENDPOINT_URL` and the usual credential chains work
-    without them."""
+    without them.
+
+    They reach the workers through the environment, and are never written to the store. A running
+    job can renew credentials from a role or a file, but not those given here or in variables.
+
+    A request may take 4 s to connect and be silent for 10 s. To change that, set `connect_timeout`
+    and `read_timeout` under `config_kwargs` for S3, or `requests_timeout` for GCS. On S3,
+    `max_concurrency` sets how many parts of a file travel at once, each of 16 MiB in memory.
+    """
     tracking: str | None = None
     """Where MLflow is: a server's URL, a database's URI, `databricks` or `databricks://PROFILE`.
 

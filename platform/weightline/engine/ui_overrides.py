@@ -44,7 +44,7 @@ def _keys(section: str, names: str, check: Check) -> dict[str, Check]:
     return {f"{section}.{name}": check for name in names.split()}
 
 
-_ALLOWED: dict[str, Check] = {
+ALLOWED_KEYS: dict[str, Check] = {
     **_keys("data", "validation max_tokens validation_max_tokens max_dropped", _is_number),
     "data.system_prompt": _is_text,
     "tokenizer.vocab_size": _is_number,
@@ -93,7 +93,7 @@ _ALLOWED: dict[str, Check] = {
 
 def check_ui_overrides(project: Project, name: str, overrides: Overrides) -> None:
     """Call it before the overrides are applied: loading a recipe may already read files."""
-    allowed = _ALLOWED | _trainers_numbers() | _of_recipe(project, project.recipe(name))
+    allowed = ALLOWED_KEYS | _trainers_numbers() | _of_recipe(project, project.recipe(name))
     problems = []
     for key, value in (leaf for each in overrides.assignments() for leaf in _leaves(*each)):
         if key not in allowed:

@@ -50,13 +50,28 @@ class Partitions(Section):
     """Start from an earlier partition's weights. `previous` takes the partition before, which must
     have been built. `released` takes the nearest earlier one that was released and not rolled back,
     or `model` if there is none. The optimizer and the learning-rate schedule begin anew. Without
-    this key, every partition starts from `model`."""
+    this key, every partition starts from `model`.
+
+    An edit to `data`, `train`, `model.dtype`, `model.attn_implementation` or `model.load_in_4bit`
+    applies from the next partition that is built. Any other edit to `model` or `tokenizer` is
+    refused, because it can't apply to a model that is already trained.
+    """
     if_empty: Literal["fail", "skip"] = "fail"
     """What happens to a partition that has no training files. `fail` makes that an error. With
-    `skip`, the run says so and succeeds, and windows and later partitions pass over it."""
+    `skip`, the run says so and succeeds, and windows and later partitions pass over it.
+
+    Files of no size and URLs that answer 404 or 410 count as none. A hub data set is never empty.
+    It is still an error if files that were read before are gone, if they can't be read as text, or
+    if the folder above all partitions is missing.
+    """
     freeze_after: Seconds | None = None
     """How long after its end a trained partition is frozen, such as `14d`. Late files and edits to
-    the recipe then no longer rebuild it. Not with `names`."""
+    the recipe then no longer rebuild it. Not with `names`.
+
+    Its files may be deleted once every partition whose window holds them is frozen. Trials are not
+    frozen, and a model is still judged by today's gates and tasks until it is released. To rebuild
+    a frozen partition, run it with `--set partitions.freeze_after=null`.
+    """
 
     @model_validator(mode="after")
     def _by_time_or_by_name(self) -> Self:

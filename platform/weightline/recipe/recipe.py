@@ -123,6 +123,9 @@ class Recipe(Section):
 
     The last step is always saved. A checkpoint that no key here keeps is deleted, unless it is
     still needed, as when another recipe starts from it. Changing this section trains nothing again.
+
+    Recipes that share a training share its checkpoints. What an earlier form of this section kept
+    stays until `weightline prune --superseded`. So does a step that another recipe started from.
     """
     compute: Compute = Compute()
     """Where the recipe's jobs run, on how many machines, and for how long.
@@ -154,7 +157,12 @@ class Recipe(Section):
 
     Give `every` and `start`, or `names`. Write `{partition}` where a partition's key belongs in a
     path, as in `files: data/{partition}/*.txt`. The training data or `model.from` must hold it,
-    unless the recipe starts from a partitioned one.
+    unless the recipe starts from a partitioned one. It then starts from the same partition of that
+    recipe, so both need the same partitions.
+
+    `{partition}` may stand in the paths and hub names of `data`, in `model.from`, `train.inputs`, a
+    task's `files` and `evaluate.bundle`. Anywhere else it is plain text. Put the path in quotes if
+    it starts with `{partition}`, or stands inside YAML's `{…}` or `[…]`.
     """
     schedule: Schedule | None = None
     """When the recipe runs by itself.
@@ -170,6 +178,11 @@ class Recipe(Section):
     You can vary any key under `data`, `tokenizer`, `model`, `train` and `evaluate`, and also
     `compute.strategy`, `partitions.window` and `partitions.continue_from`. A value that is a
     section merges into the recipe's, and `null` removes the key.
+
+    A combination's name holds each key's last word and its value, with `p` for a decimal point and
+    `m` for a minus, as in `demo__lr_0p001`. Another recipe can extend it. `plan`, `run`,
+    `backfill`, `status`, `logs`, `cancel` and `prune` of the sweep's name cover all combinations.
+    `run` trains at most eight at once.
     """
 
     _origin: Origin = PrivateAttr()

@@ -100,13 +100,25 @@ class Schedule(Section):
     cron: str | None = None
     """When to run: minute, hour, day, month and weekday, as in `"0 3 * * *"`. Each may be `*`, a
     number, a list, a range or a step, and months and weekdays may have names. `@hourly`, `@daily`,
-    `@weekly`, `@monthly` and `@yearly` work too. Put it in quotes."""
+    `@weekly`, `@monthly` and `@yearly` work too. Put it in quotes. A step starts anew each hour or
+    day, so `*/45` means the minutes 0 and 45.
+
+    No run starts while one is under way, or if the last one missed a gate and nothing has changed
+    since. With partitions, the newest one that has ended is built. With `continue_from` or `names`,
+    so are the earlier ones that are missing or have new files.
+    """
     timezone: str = "UTC"
     """The time zone of the cron line, such as `Europe/Paris`. Default: that of `partitions`, else
     `UTC`."""
     on_change: bool = False
     """Run when the source files change, in place of `cron`. Files on a disk or in a bucket are
-    watched. Hub data sets, web addresses and the recipe itself are not."""
+    watched. Hub data sets, web addresses and the recipe itself are not.
+
+    The files of tasks, your own code, templates, a DeepSpeed file and a model's or tokenizer's
+    folder count too, and so do those of the recipes that this one starts from. With partitions by
+    time, a file that they all share rebuilds only the newest. A model that missed a gate is judged
+    again when another becomes champion.
+    """
     settle: Seconds = 300
     """With `on_change`: how long the files must stay as they are before a run starts."""
 

@@ -195,8 +195,15 @@ class Train(Section):
     where the model writes them. Default: `32`, or 524,288 tokens' worth in pretraining with
     `model.depth`."""
     max_steps: PositiveInt | None = None
-    """How many optimizer steps to train for. It wins over `num_train_epochs`. Default: one epoch,
-    or 20 tokens for each parameter in pretraining with `model.depth`."""
+    """How many optimizer steps to train for. It wins over `num_train_epochs`.
+
+    If only the length changes, the training goes on from the last kept checkpoint that both lengths
+    share. That needs `warmup_steps` as a number of steps, and a fitting `lr_scheduler_type`.
+    `constant`, `constant_with_warmup` and `inverse_sqrt` share every step, and
+    `warmup_stable_decay` shares those before its decay.
+
+    Default: one epoch, or 20 tokens for each parameter in pretraining with `model.depth`.
+    """
     num_train_epochs: PositiveFloat | None = None
     """How many passes to make over the data, where `max_steps` is not given. It may be a fraction.
     """

@@ -1,6 +1,12 @@
 """`gc`: removes what nothing needs, beside runs that go on.
 
-What is needed is read from the store alone, which other projects may share.
+What is needed is read from the store alone, which other projects may share. For each of them, that
+is every model that was no trial, every release, each stage's current artifact, pinned trainings,
+unfinished ones that have a checkpoint or are a recipe's newest, whatever is being built or was used
+lately, and the inputs of all these.
+
+A record that can't be read stops it before it deletes anything. Manifests go before their files,
+so a `gc` that is killed leaves a sound store, and the next one finishes its work.
 """
 
 import collections
