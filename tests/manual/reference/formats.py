@@ -1,0 +1,82 @@
+"""docs/reference/formats.md: the files that can be read, by the names that the readers know."""
+
+from collections.abc import Iterable
+
+from manual.reference.markdown import table
+from weightline.ml.data.readers import formats, table_rows
+
+_SHEET = "[one sheet's rows](#spreadsheets)"
+_READ_AS = {
+    "json": "an array of rows, an object that holds one, or a single row",
+    "jsonl": "one object or string after another",
+    "csv": "[a table](#tables)",
+    "tsv": "[a table](#tables)",
+    "parquet": "rows",
+    "arrow": "rows",
+    "xlsx": _SHEET,
+    "ods": _SHEET,
+    "pdf": "a document, with its running heads and page numbers",
+    "docx": "a document, with footnotes, but without comments, deletions, headers or equations",
+    "html": "a document, without scripts, styles, title, navigation or hidden elements",
+    "rtf": "a document, without the addresses of links",
+}
+
+
+def page() -> str:
+    return f"""\
+<!-- Generated from platform/weightline/ml/data/ by `make reference`. -->
+
+# File formats
+
+{table(["name ends in", "read as"], _formats())}
+
+Any other file that is not binary is plain text. All but Parquet and Arrow may be compressed, as
+{_listed(f".{each}" for each in formats._COMPRESSIONS)}. Sizes have [limits](limits.md).
+
+Of a folder from `save_to_disk`, `files` reads the split `train`. `validation_files` reads its
+`validation`, or else `dev`, `eval` or `test`. Any other split needs its own folder's path.
+
+## The text column
+
+Pretraining reads the first of these that a file has, ignoring case:
+{_listed(formats.TEXT_COLUMNS)}.
+Otherwise it reads the only column of strings, unless that is called `id`, `url` or the like.
+Blank rows are left out.
+
+## Tables
+
+Commas, tabs, semicolons or bars separate the cells, and every value is a string. Blank rows,
+repeated headers and up to {table_rows._MAX_TITLE_ROWS} title rows are skipped.
+In TSV, a quote that does not enclose a whole cell is text.
+
+## Spreadsheets
+
+| in the workbook | what is read |
+| --- | --- |
+| a number or date | as shown, such as `25.6%`, with English months and separators in `.xlsx` |
+| the region's short date, in `.xlsx` | `2024-03-09` |
+| a formula | its stored result |
+| an error, such as `#N/A` | nothing: a row that would train on it is dropped |
+| merged cells | the value, in the first cell only |
+| hidden rows and columns | all of them |
+| a hidden sheet | only if `sheet` names it |
+
+`.xls` and `.xlsb` are not read.
+
+## Archives
+
+Zip and tar files are read as folders, except in a hub data set or an evaluation task. A glob such
+as `**/*.txt` enters no archive that it does not name. A web address can't lead into one. An archive
+that lies beside its unpacked files is left out, with a warning.
+"""
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _formats() -> list[list[str]]:
+    suffixes: dict[str, list[str]] = {}
+    for suffix, kind in formats._FORMATS.items():
+        suffixes.setdefault(_READ_AS[kind], []).append(f".{suffix}")
+    return [[_listed(some), meaning] for meaning, some in suffixes.items()]
