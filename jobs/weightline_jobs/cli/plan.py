@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from weightline.base.errors import EmptyPartition, InputError, raise_together
-from weightline.base.units import format_duration
+from weightline.base.units import format_count, format_duration
 from weightline.engine.checkpoint_scoring import scoring_in_words
 from weightline.engine.continuation import continuation_of
 from weightline.engine.estimate.duration import Measurements
@@ -203,7 +203,8 @@ def _as_json(plans: Plans, sizes: dict[StageRef, Size]) -> dict[str, Any]:
 def print_size(needs: Estimate) -> None:
     counts = {"parameter": needs.parameters, "step": needs.steps, "token": needs.tokens}
     if known := [count_of(count, noun) for noun, count in counts.items() if count]:
-        print(", ".join(known) + (f" ({needs.epochs:.3g} epochs)" if needs.epochs else ""))
+        epochs = f" ({format_count(needs.epochs)} epochs)" if needs.epochs else ""
+        print(", ".join(known) + epochs)
 
 
 def print_needs(needs: Estimate, recipe: Recipe) -> None:

@@ -1,4 +1,7 @@
-"""Merges a LoRA adapter into the weights that it was trained on, one tensor at a time."""
+"""Merges a LoRA adapter into the weights that it was trained on, one tensor at a time.
+
+A merge needs scratch space for two more copies of the model.
+"""
 
 import contextlib
 import tempfile

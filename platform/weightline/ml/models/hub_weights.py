@@ -1,4 +1,8 @@
-"""Brings a file of weights into the hub's cache, however often its download is cut."""
+"""Brings a file of weights into the hub's cache, however often its download is cut.
+
+`HF_HUB_DISABLE_XET=1` uses plain HTTP from the start, which goes on from the last byte. The hub
+serves files above 50 GB only through Xet.
+"""
 
 import contextlib
 import time

@@ -1,4 +1,9 @@
-"""A few logits of the live, trained model, which its export must reproduce."""
+"""A few logits of the live, trained model, which its export must reproduce.
+
+Under bfloat16 the check catches untrained or foreign weights, but not a few small steps. The metric
+`max_logit_error` includes rounding, which alone gives 1.9 for SmolLM2-135M-Instruct in bfloat16.
+The allowance for TF32 is derived from the number format, and has not been measured.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""The `hf_export` stage after an outside trainer: its own model, or its converter's."""
+"""The `hf_export` stage after an outside trainer: its own model, or its converter's.
+
+The export is checked against the model that the command wrote, so that does not show that a
+converter is right.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

@@ -1,6 +1,9 @@
 """Watches a trainer's folder, and hands each complete checkpoint over for upload.
 
 Only node 0 sees a trainer's marker, so it posts each checkpoint, and the other nodes follow.
+
+Nodes need no shared disk. A checkpoint is the union of their files, and on a resume every node gets
+all of it.
 """
 
 import contextlib

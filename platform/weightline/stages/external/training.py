@@ -1,4 +1,9 @@
-"""One node's part in an outside training: resume, start, watch, and say whether it finished."""
+"""One node's part in an outside training: resume, start, watch, and say whether it finished.
+
+Exit code 0 before the last step means unfinished, since trainers also exit so when they are told to
+stop. The weights are the union of all nodes' outputs. Where those differ under one name, the lowest
+node's file has the name, and the others are kept under `node-N/`.
+"""
 
 import contextlib
 import os

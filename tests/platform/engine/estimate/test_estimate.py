@@ -48,6 +48,12 @@ def test_the_summary_names_the_data_and_epochs_but_no_credentials(empty_lab, cap
         assert said in text
 
 
+def test_many_epochs_are_shown_as_other_large_counts_are(capsys):
+    print_size(Estimate(steps=10, epochs=112_300))
+
+    assert "(112k epochs)" in capsys.readouterr().out
+
+
 def test_with_unknown_hours_the_time_limit_bounds_a_jobs_cost(empty_lab):
     with_cluster(empty_lab, gpu="H200", price_per_gpu_hour=4.5)
     outside = {"train": {"command": "python -m trainer"}}

@@ -1,4 +1,9 @@
-"""Finds the rows that repeat an earlier one, among more signatures than fit in memory."""
+"""Finds the rows that repeat an earlier one, among more signatures than fit in memory.
+
+Rows that agree in one band of MinHashes are compared on all of them. In theory that finds over 99%
+of the pairs that share 90% of their runs of words, and about 90% of those that share 80%. Every
+node does the whole search.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

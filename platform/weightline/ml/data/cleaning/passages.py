@@ -1,4 +1,8 @@
-"""Cuts a text file that is too long to be one document into rows."""
+"""Cuts a text file that is too long to be one document into rows.
+
+A passage may hold several of the user's documents, or a part of one. So a short repeat stays, as
+does a task's question that a cut divides.
+"""
 
 import itertools
 import re

@@ -2,6 +2,9 @@
 
 datatrove's formatter knows neither phones nor keys, takes versions for addresses, and its
 replacements depend on the rows that came before.
+
+It goes by form and by the words nearby. So bare digits and unnamed hashes stay, and a bare version
+such as `7.1.4.34` is taken for an address.
 """
 
 import copy

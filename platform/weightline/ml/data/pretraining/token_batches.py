@@ -2,6 +2,9 @@
 
 A batch's number and content depend only on the part and the tokenizer. So encoding can go on from
 any batch, and other nodes can encode slices of a large file before one node writes its shards.
+
+Slices take as much room in the store as their shards, until `gc` removes them. If gigatoken is
+found wrong, data sets that were already published are not rebuilt.
 """
 
 import itertools

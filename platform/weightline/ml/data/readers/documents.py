@@ -1,4 +1,8 @@
-"""The text of a PDF, a Word document, a web page or RTF."""
+"""The text of a PDF, a Word document, a web page or RTF.
+
+As with all libraries, these ones' versions enter no key. So an upgrade rebuilds nothing, and only
+`constraints.txt` gives the same text on every machine.
+"""
 
 import io
 import re

@@ -1,4 +1,8 @@
-"""Rows from Parquet, a few megabytes at a time."""
+"""Rows from Parquet, a few megabytes at a time.
+
+Sizes are checked before decoding, except that a list in the rare `DELTA_BYTE_ARRAY` encoding can be
+measured only afterwards.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""From a file's bytes to its text, however it was compressed, encoded and saved."""
+"""From a file's bytes to its text, however it was compressed, encoded and saved.
+
+Code pages are never guessed, because a Czech or Turkish text is also valid cp1252.
+"""
 
 import bz2
 import codecs

@@ -1,4 +1,7 @@
-"""Reads archives as folders: each is unpacked once, and then swept as any folder is."""
+"""Reads archives as folders: each is unpacked once, and then swept as any folder is.
+
+The submitting machine unpacks, during `plan` too. Its copies may be deleted between runs.
+"""
 
 import functools
 import posixpath

@@ -1,4 +1,9 @@
-"""The files behind a URL: pinned by version where that is sound, and otherwise downloaded."""
+"""The files behind a URL: pinned by version where that is sound, and otherwise downloaded.
+
+Workers fetch a pinned file themselves. Any other web address is downloaded by the submitting
+machine, during `plan` too, into `.weightline/downloads/`, and stored like a local file. It is
+downloaded again when the URL or the server's version changes, or every time if there is no version.
+"""
 
 import functools
 import re

@@ -1,4 +1,7 @@
-"""Megatron-LM's `pretrain_*.py`, and any fork that keeps its flags, tracker file and log."""
+"""Megatron-LM's `pretrain_*.py`, and any fork that keeps its flags, tracker file and log.
+
+They follow Megatron-LM at commit d98e8a64dd.
+"""
 
 import contextlib
 import math
