@@ -26,8 +26,10 @@ class Vllm(Section):
     """How many copies of the model the server holds. More than 1 is only for a mixture of experts.
     `tensor_parallel` times `data_parallel` must not exceed a node's GPUs."""
     image: str | None = None
-    """The server's container image, on a cluster that runs images. It needs vLLM and the same
-    weightline. Only with `nodes: 1`. Default: the workers' image."""
+    """The server's container image, on a cluster that runs images. It needs vLLM, the same
+    weightline installed with `--no-deps`, and `dagster-pipes filelock fsspec psutil pydantic pyyaml
+    tenacity`. Add `s3fs` or `gcsfs` for your store. Only with `nodes: 1`. Default: the workers'
+    image."""
     python: str | None = None
     """The Python interpreter that starts the server, and so has vLLM. With `image`, it also needs
     weightline. Only with `nodes: 1`. Default: the workers' interpreter."""
@@ -155,6 +157,22 @@ class Compute(JobSettings):
     """For `grpo`: generate the completions with vLLM, which needs GPUs.
 
     `vllm: {}` runs it inside the training processes, and `vllm: {nodes: 1}` on a server of its own.
+    The trainers need vLLM in both cases, in the same version as the server. Install it with
+    `pip install "trl[vllm]==1.20.0" vllm==0.30.0`. Later versions, up to 0.35, need an older
+    transformers than weightline does.
+
+    Adding, removing or resizing it rebuilds nothing. vLLM's random state is in no checkpoint, so
+    the training can't be repeated bit for bit.
+
+    A server's output is in `weightline logs`, marked `[vLLM]`. It answers only its own job, but its
+    traffic is not encrypted, and the ports of NCCL and of vLLM's own processes take no key. On a
+    network that you don't trust, keep others out, as with a NetworkPolicy on the label
+    `weightline/job`.
+
+    On a local cluster, a server takes the GPUs after the trainers'. On Kubernetes, it is one more
+    pod of the trainers' Job. It gets a second Job if it has its own `image`, or if it uses part of
+    a node and the cluster has no `queue`. Kueue admits two Jobs separately, so in a busy queue use
+    one image, and let `python` name a second environment in it.
     """
 
     def for_stage(self, stage: str) -> Self:

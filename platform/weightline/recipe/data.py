@@ -186,11 +186,14 @@ class Data(Source):
     chat_template: str | None = None
     """The template that turns a conversation into text. Give Jinja text, a file that holds it, or
     `default` for weightline's own, which can show tools and reasoning. The export gets this
-    template. Default: the parent recipe's, else the tokenizer's, else weightline's."""
+    template. It needs no `{% generation %}` markers. Tokens in it that are spelt like `<|im_end|>`
+    or `<end_of_turn>` are added to a model that lacks them. Default: the parent recipe's, else the
+    tokenizer's, else weightline's."""
     chat_template_kwargs: dict[str, JsonValue] = Field({}, exclude_if=lambda kwargs: not kwargs)
     """Variables for the chat template, such as `{enable_thinking: false}`. A row's own
     `chat_template_kwargs` win over these. A name that the template does not read is an error, and
-    so are `messages`, `tools` and `add_generation_prompt`."""
+    so are `messages`, `tools` and `add_generation_prompt`. The export keeps these variables and
+    those that all rows share, and the evaluation and `weightline chat` use them."""
     plain_prompts: bool = Field(False, exclude_if=lambda plain: not plain)
     """Keeps a `prompt` and a `completion` that are strings as plain text. Otherwise, setting
     `chat_template`, `chat_template_kwargs` or `system_prompt` makes them two turns of a

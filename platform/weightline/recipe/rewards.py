@@ -104,7 +104,9 @@ BUILT_IN: dict[str, type[Weighted]] = {
 _VALUES = {
     "accuracy": (
         "1 if the answer equals the row's `solution`, and otherwise 0. It gives no value if the "
-        "solution can't be read or the comparison fails. Needs the `math` extra."
+        "solution can't be read or the comparison fails. A solution is LaTeX, a bare number or "
+        "expression, or text that ends in `#### 42`. The completion must mark its answer: in "
+        r'`\boxed{}`, as LaTeX after "answer", or with a closing `#### 42`. Needs the `math` extra.'
     ),
     "format": (
         r"1 if the completion begins with `<think>\n…\n</think>\n<answer>\n…\n</answer>`, up to "
@@ -128,21 +130,44 @@ _VALUES = {
     "soft_overlong_punishment": "Falls from 0 to -1 as a completion nears a limit in tokens.",
     "code_format": "As `format`, and the answer must hold a fenced block in the row's `language`.",
     "code": (
-        "The share of the row's tests that the completion's last Python block passes. Needs "
-        "`train.sandbox`."
+        "The share of the row's tests that the completion's last Python block passes. The tests "
+        "are in `verification_info.test_cases`, each with `input` and `output`, and may take 5 s "
+        "each. Needs `train.sandbox`."
     ),
     "binary_code": "1 if `code` would give over 0.99, and otherwise 0. Needs `train.sandbox`.",
-    "ioi_code": "The lowest score among the tests of a C++ subtask. Needs `train.sandbox`.",
+    "ioi_code": (
+        "The lowest score among the tests of a C++ subtask. Needs `train.sandbox`.\n\n"
+        "A row needs `id`, `test_cases` as pairs of input and output, and `grader_files` as pairs "
+        "of a name in `graders/` or `checker/` and its content. It may have `test_names`, "
+        "`time_limit` in seconds and `memory_limit` in bytes."
+    ),
     "cf_code": (
         "Scores a program on the tests of a Codeforces problem. A completion without code gets "
-        "-1, and one that does not compile -0.1. Needs `train.sandbox`."
+        "-1, and one that does not compile -0.1. Needs `train.sandbox`.\n\n"
+        "A row needs `official_tests`, each with `input` and `output`. It may have `language` "
+        "(`cpp` or `python`), `time_limit` in seconds, `memory_limit` in MiB and "
+        "`generated_checker`."
     ),
 }
 _OWN_VALUE = (
-    "What a function of yours returns: a number or `None` for each completion. Its settings, "
-    "other than `weight`, become the function's arguments."
+    "What a function of yours returns: a finite number or `None` for each completion. It may be "
+    "`async`. It names the arguments that it wants, or takes `**columns` for all of them:\n"
+    "- `texts` has each completion as a string, and `completion_ids` as tokens.\n"
+    "- `prompts` and `completions` have strings, or lists of messages for conversations.\n"
+    "- A column's name has that column's value for each completion.\n"
+    "- A setting's name, other than `weight`, has its value in the recipe.\n"
+    "- `trainer_state`, `log_metric` and `log_extra` are as TRL passes them.\n\n"
+    "A file in the project's folder or in `recipes/` reaches the workers with the modules beside "
+    "it that it imports. A file in any other folder takes that whole folder or its package along, "
+    "without hidden files. The limit is 1,000 files and 32 MiB. A change in those files, or in "
+    "`compute.env`, starts a new training."
 )
-_MODELS_VALUE = "The score of the model that another recipe trains with `objective: reward`."
+_MODELS_VALUE = (
+    "The score of the model that another recipe trains with `objective: reward`. That recipe's "
+    "gates are not asked. Each process holds the whole model, in this recipe's `model.dtype`. It "
+    "reads each completion with its own chat template, system prompt and tokenizer. Of a text that "
+    "is too long for it, it reads the end."
+)
 CHECK_MATH = ("accuracy", "length", "cosine")
 RUN_CODE = ("code", "binary_code", "ioi_code", "cf_code")
 _OTHER_KINDS = "Name your own as FILE.py:FUNCTION, or a reward model as recipe:NAME."
@@ -217,7 +242,7 @@ Rewards = Annotated[
 class Sandbox(Section):
     kind: Literal["piston", "e2b"]
     """The service that runs the programs: your own Piston servers, or E2B. E2B needs the `e2b`
-    extra."""
+    extra, and runs each program in a new sandbox without a network."""
     endpoints: Strings = []
     """Piston's URLs, without a password or a query. `slurm` finds the running jobs that are named
     `piston-worker-PORT`. It is required for `piston`, and refused for `e2b`."""

@@ -206,7 +206,7 @@ class Train(Section):
     """
     num_train_epochs: PositiveFloat | None = None
     """How many passes to make over the data, where `max_steps` is not given. It may be a fraction.
-    """
+    A batch that reaches the end of one pass is filled from the next."""
     learning_rate: float | None = Field(None, ge=0)
     """The learning rate at the peak of its schedule. Default: with `model.from`, as listed under
     `objective`. Otherwise `1e-3`, or 0.1 / √width where pretraining with `model.depth` uses Muon.
@@ -225,7 +225,16 @@ class Train(Section):
 
     It also takes the other keys of PEFT's `LoraConfig`. `init_lora_weights` may only be `true`,
     `false`, `gaussian` or `orthogonal`, because the other methods need data or change the frozen
-    weights. In a mixture of experts, `target_parameters: []` leaves the experts without adapters.
+    weights.
+
+    In a mixture of experts, every routed expert gets an adapter, so the whole is far larger than a
+    dense model's. `target_parameters: []` leaves the experts frozen. `use_dora` and `lora_bias`
+    need that where transformers fuses the experts into one parameter.
+
+    The embeddings of new tokens are trained with the adapter. So are those of chat tokens that the
+    data uses and the model has never learnt. Set `trainable_token_indices` to choose them yourself.
+    If tokens were added, call `resize_token_embeddings` with the export's `vocab_size` before you
+    load the adapter on the original model.
     """
     packing: bool = False
     """Fills each sequence with several whole rows, which don't see each other. It is refused for a
@@ -244,17 +253,34 @@ class Train(Section):
     in `cosine: {weight: 0.5, cosine_max_len: 2000}`. There, `weight` is 1 unless you set it. `null`
     drops a reward of the recipe that you extend. A reward that gives no value for a completion is
     left out of its sum.
+
+    The built-in rewards have open-r1's names and settings. Unlike there, `length` and `cosine`
+    reward no answer that they can't check, and `cosine` does not rise again for very long ones.
     """
     sandbox: Sandbox | None = None
     """Where the rewards `code`, `binary_code`, `ioi_code` and `cf_code` run the programs that the
     model writes.
 
     Changing it rebuilds nothing. Its credentials come from the variable `PISTON_API_KEY` or
-    `E2B_API_KEY`, so name that in the cluster's `secrets`.
+    `E2B_API_KEY`, so name that in the cluster's `secrets`. A failed request is tried again for a
+    minute, and then the training fails. An outage never becomes a reward.
+
+    A program gets only a test's input. It must print exactly the expected lines, apart from spaces
+    at their ends. A problem's checker runs apart from it, and gets three files as arguments: the
+    input, the expected output and the program's output. The tests must be in the rows. A problem
+    gives no value if it has no tests, is interactive, or reads and writes files.
+
+    Piston needs its standard `python` and `gcc` packages. Set `PISTON_RUN_TIMEOUT` and
+    `PISTON_RUN_CPU_TIME` to your longest time limit in milliseconds, and to at least 10000. Set
+    `PISTON_OUTPUT_MAX_SIZE` above your longest output. Piston takes 100 kB a request, unless you
+    raise the limit of `body_parser.json()` in its `api/src/index.js`. A program that is too large
+    fails its test, and a problem whose test is too large gives no value.
     """
     teacher: str | None = Field(None, exclude_if=is_unset)
     """The frozen model to learn from: a name on the hub, a folder or `recipe:NAME`. It is required.
-    Each of the student's token ids must mean the same to the teacher."""
+    Each of the student's token ids must mean the same to the teacher, so give a student with random
+    weights the teacher's tokenizer, as `tokenizer.from`. `model.trust_remote_code` applies to the
+    teacher too."""
     teacher_revision: str | None = Field(None, exclude_if=is_unset)
     """The branch, tag or commit of `teacher` on the hub. Default: the main branch."""
     command: Command | None = Field(None, exclude_if=is_unset)

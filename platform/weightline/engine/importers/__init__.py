@@ -1,4 +1,8 @@
-"""Turns other tools' training configs into recipes. It needs no network."""
+"""Turns other tools' training configs into recipes. It needs no network.
+
+To add a format, write a module with a `Format`, and list that in `_FORMATS`. Its `convert` takes
+keys with `map`, `offer`, `drop` and `decide`. Those that it leaves are listed for a decision.
+"""
 
 from pathlib import Path
 

@@ -30,6 +30,14 @@ class Result(NamedTuple):
     format: str = "{:.4f}"
 
 
+class TrainerKey(NamedTuple):
+    """What the reference says of one of the trainer's keys."""
+
+    meaning: str
+    default: Any = None
+    """None where it is left to the library."""
+
+
 class Additions(NamedTuple):
     """What an objective adds to the request for weights."""
 
@@ -41,6 +49,8 @@ class Additions(NamedTuple):
 
 
 class Objective(ObjectiveSpec, ABC):
+    """A subclass's docstring is written for users: it is its section in the reference."""
+
     title: ClassVar[str]
     """What the report calls it."""
     summary: ClassVar[str]
@@ -49,6 +59,8 @@ class Objective(ObjectiveSpec, ABC):
     """None unless it `reads_rows`."""
     results: ClassVar[Mapping[str, Result]] = {}
     """The metrics that its trainer adds to those of every training."""
+    main_keys: ClassVar[Mapping[str, TrainerKey]] = {}
+    """The trainer's keys that matter most, and all whose meaning or default is our own."""
 
     # Before a job starts.
 

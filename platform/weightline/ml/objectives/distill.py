@@ -21,7 +21,7 @@ from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
 from weightline.ml.models.heads import WRITES_NO_TEXT, head_of
 from weightline.ml.models.loading import stop_ids_of
 from weightline.ml.models.teacher_fit import check_vocabulary, misfit
-from weightline.ml.objectives.base import Objective, Plots, with_validation
+from weightline.ml.objectives.base import Objective, Plots, TrainerKey, with_validation
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import SLICE_COPIES, Cost, tokens_per_slice
@@ -47,6 +47,17 @@ _INSTEAD = {
 
 
 class Distill(Objective):
+    """The loss is the mean divergence from the teacher over the trained tokens of the global batch.
+    No cross-entropy is added. A sampled answer follows a row's first prompt, or the first half of a
+    plain text. A resumed training samples the same answers, but another number of processes
+    samples others. vLLM is not used.
+
+    The teacher is held in `model.dtype`, never in four bits, and is sharded where the student's
+    weights are. It may know more tokens than the student, and only the student's are compared.
+    Both models read conversations in the student's chat template. If the teacher's differs, the
+    training warns, and you can name that one as `data.chat_template`.
+    """
+
     name = "distill"
     title = "Distillation"
     summary = "learns to predict each token of an answer as `teacher` does"
@@ -58,6 +69,19 @@ class Distill(Objective):
     rows = AnsweredRows()
     held_out_metrics = TEACHER_METRICS
     completion_key = "max_new_tokens"
+    main_keys: ClassVar = {
+        "beta": TrainerKey(
+            "0 is the KL divergence from the teacher, and 1 is the reverse one. Between them lies "
+            "the generalized Jensen-Shannon divergence.",
+            _DEFAULTS["beta"],
+        ),
+        "lmbda": TrainerKey(
+            "The share of steps in which the student writes the answers itself.", _DEFAULTS["lmbda"]
+        ),
+        "seq_kd": TrainerKey("Has the teacher write the answers in the other steps."),
+        "temperature": TrainerKey("It applies to sampled answers, and does not soften the loss."),
+        "max_new_tokens": TrainerKey("The most tokens in a sampled answer."),
+    }
 
     def further_models(self, train: Train) -> Mapping[str, FurtherModel]:
         return {TEACHER: FurtherModel("train.teacher", str(train.teacher), train.teacher_revision)}

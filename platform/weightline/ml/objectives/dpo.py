@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from weightline.ml.data.chat.preferences import SIDES, Pairs
 from weightline.ml.data.chat.row_format import Likelihood
 from weightline.ml.evaluate.metrics import preference_accuracy
-from weightline.ml.objectives.base import Objective, Plots, Result, with_validation
+from weightline.ml.objectives.base import Objective, Plots, Result, TrainerKey, with_validation
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
@@ -16,6 +16,13 @@ from weightline.store.manifest import Metrics
 
 
 class Dpo(Objective):
+    """The reference is the model that training starts from. It is a frozen second copy, or with
+    `lora` the same model with its adapter switched off.
+
+    Reward accuracy is the share of pairs in which the chosen answer has gained more on the
+    reference than the rejected one. `validation_reward_accuracy` is its value at the last step.
+    """
+
     name = "dpo"
     title = "DPO"
     summary = "learns to prefer the chosen answer of a pair to the rejected one"
@@ -31,6 +38,11 @@ class Dpo(Objective):
         "preference_accuracy": "The share of pairs whose chosen answer is likelier as a whole, "
         "which favours short answers. A tie counts half. Unlike TRL's `rewards/accuracies`, it "
         "uses no reference model, so it compares any two models."
+    }
+    main_keys: ClassVar = {
+        "beta": TrainerKey("A higher value keeps the model nearer to the reference."),
+        "loss_type": TrainerKey("The form of the loss, such as `sigmoid`, `hinge` or `ipo`."),
+        "disable_dropout": TrainerKey("Turns the dropout of the model and its adapter off."),
     }
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:

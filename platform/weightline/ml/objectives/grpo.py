@@ -26,7 +26,14 @@ from weightline.ml.data.chat.row_format import Encoded, RowFormat, StoredRow
 from weightline.ml.data.chat.settings import Purpose, asks_for_conversations
 from weightline.ml.data.own_code import OwnCode
 from weightline.ml.data.readers.formats import plain_name
-from weightline.ml.objectives.base import Additions, Objective, Plots, Result, with_validation
+from weightline.ml.objectives.base import (
+    Additions,
+    Objective,
+    Plots,
+    Result,
+    TrainerKey,
+    with_validation,
+)
 from weightline.ml.rewards.signal import require_reachable_punishment
 from weightline.ml.rewards.spec import (
     TEMPLATE_INPUTS,
@@ -139,6 +146,18 @@ class Prompts(RowFormat):
 
 
 class Grpo(Objective):
+    """A completion ends where the chat template ends a turn. Each reward has the curves
+    `rewards/NAME/mean` and `rewards/NAME/std`, and `reward` is their weighted sum. `first_reward`
+    and `final_reward` are the means of the first and the last tenth of that curve, of ten points at
+    most. `validation_loss` is the negative of `validation_reward`, so that `checkpoints.keep_best`
+    ranks by reward. MLflow has a sample of the best and worst completions, as
+    `completions/step-NNNNNN.json`.
+
+    No checkpoint holds completions, so a save waits until those that were written are used up.
+    With `num_iterations: 2`, `every_steps: 5` saves steps 6, 10, 16 and so on. Another number of
+    processes trains on the same prompts, but samples other completions.
+    """
+
     name = "grpo"
     title = "GRPO"
     summary = "writes answers itself, and learns from their `rewards`"
@@ -151,6 +170,36 @@ class Grpo(Objective):
     results: ClassVar = {
         "first_reward": Result("First reward"),
         "final_reward": Result("Final reward"),
+    }
+    main_keys: ClassVar = {
+        "num_generations": TrainerKey(
+            "The completions for each prompt. It must divide the number that is written at once.",
+            DEFAULT_NUM_GENERATIONS,
+        ),
+        "max_completion_length": TrainerKey(
+            "The most tokens in a completion. Together with `max_length`, it must fit a model "
+            "whose positions are learned.",
+            DEFAULT_COMPLETION_LENGTH,
+        ),
+        "generation_batch_size": TrainerKey(
+            "How many completions are written at once. It is `global_batch_size` unless you set a "
+            "multiple of that."
+        ),
+        "steps_per_generation": TrainerKey(
+            "The same, counted in optimizer steps. TRL counts micro-batches here.", 1
+        ),
+        "num_iterations": TrainerKey("How many times each completion is trained on.", 1),
+        "beta": TrainerKey(
+            "The weight of the KL term, which keeps the model near the one that it starts from."
+        ),
+        "vllm_max_model_length": TrainerKey(
+            "The longest sequence for `compute.vllm`. It is `max_length` plus "
+            "`max_completion_length` unless you set it."
+        ),
+        "vllm_gpu_memory_utilization": TrainerKey(
+            "The share of a GPU's memory that vLLM takes. A server has vLLM's own default unless "
+            "you set it. `vllm_model_impl` also reaches a server."
+        ),
     }
 
     def completion_length(self, arguments: Mapping[str, Any]) -> int:

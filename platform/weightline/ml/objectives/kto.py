@@ -23,7 +23,7 @@ from weightline.ml.data.chat.row_format import (
 )
 from weightline.ml.data.chat.settings import Purpose
 from weightline.ml.evaluate.metrics import STDERR
-from weightline.ml.objectives.base import Objective, Plots, Result, with_validation
+from weightline.ml.objectives.base import Objective, Plots, Result, TrainerKey, with_validation
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
@@ -107,6 +107,14 @@ class LabelledAnswers(RowFormat):
 
 
 class Kto(Objective):
+    """The reference is the model that training starts from, as in `dpo`. A reward is what an answer
+    has gained on the reference, times `beta`.
+
+    The KL term scores each prompt with the answer of the row before it. TRL takes that term over
+    one micro-batch. weightline takes it over the global batch, so the micro-batch and the number
+    of GPUs change only the rounding. The curve `validation_loss` takes it as zero.
+    """
+
     name = "kto"
     title = "KTO"
     summary = "learns from single answers that are labelled true or false, in batches of at least 2"
@@ -123,6 +131,18 @@ class Kto(Objective):
         _METRIC: "How often a desirable answer is likelier, per token, than an undesirable one. "
         "Chance is 0.5. Some prompts are easier than others, so compare it with the parent's "
         "score and not with 1."
+    }
+    main_keys: ClassVar = {
+        "beta": TrainerKey("A higher value keeps the model nearer to the reference."),
+        "desirable_weight": TrainerKey(
+            "The factor in the loss of the rows that are labelled true. If one kind of row far "
+            "outweighs the other, the training warns and names the weight that balances them."
+        ),
+        "undesirable_weight": TrainerKey("The same for the rows that are labelled false."),
+        "loss_type": TrainerKey(
+            f"`{_WITHOUT_KL}` has no KL term, which saves two of the four forward passes.", _WITH_KL
+        ),
+        "disable_dropout": TrainerKey("Turns the dropout of the model and its adapter off."),
     }
 
     def problems(self, recipe: Recipe) -> Iterator[str]:

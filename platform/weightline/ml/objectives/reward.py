@@ -11,7 +11,7 @@ from weightline.ml.data.chat.example import Example
 from weightline.ml.data.chat.preferences import SIDES, Pairs, pair_within
 from weightline.ml.data.chat.row_format import Encoded, Likelihood, StoredRow
 from weightline.ml.evaluate.metrics import mean_of, preference_accuracy
-from weightline.ml.objectives.base import Objective, Plots, Result, with_validation
+from weightline.ml.objectives.base import Objective, Plots, Result, TrainerKey, with_validation
 from weightline.ml.train.flops import Sequences
 from weightline.ml.train.setup import Setup
 from weightline.ml.train.workload import Cost
@@ -41,6 +41,22 @@ class WholePairs(Pairs):
 
 
 class Reward(Objective):
+    """The model's output layer is replaced with a score head, which `train.seed` initializes. A
+    model that has one already keeps it. With `lora`, the head is trained whole. A pair that is too
+    long is cut, where TRL would drop it, and a column `margin` is not read. Models that are stored
+    quantized, bring their own code or have no score head in transformers are refused.
+
+    The report compares the model with its start, whose random head can land far from 50%. Measure
+    your gain from 50%.
+
+    Load the export with `AutoModelForSequenceClassification`, and give it the whole conversation
+    through `apply_chat_template`. For plain rows, tokenize the prompt, the answer and the end token
+    as one string. The score is read at the last token that is not padding. Only differences
+    between scores have a meaning. To reproduce a CPU's evaluation, load the model in `model.dtype`:
+    bfloat16 moves a score by some percent. In MLflow, it is a `text-classification` pipeline that
+    takes rendered text and returns the raw score.
+    """
+
     name = "reward"
     title = "Reward model"
     summary = "learns to score the chosen answer of a pair above the rejected one"
@@ -54,6 +70,11 @@ class Reward(Objective):
     held_out_metrics: ClassVar[Mapping[str, str]] = {
         "preference_accuracy": "The share of pairs whose chosen answer gets the higher score.",
         "preference_loss": "The training's loss on those pairs.",
+    }
+    main_keys: ClassVar = {
+        "center_rewards_coefficient": TrainerKey(
+            "The weight of a further loss that keeps the scores centred on zero."
+        ),
     }
 
     def cost(self, arguments: Mapping[str, Any]) -> Cost:

@@ -14,6 +14,10 @@ from weightline.recipe.objective import LearningRates
 
 
 class Sft(Objective):
+    """The loss is the mean over the trained tokens of the whole global batch, however that is
+    split over processes.
+    """
+
     name = "sft"
     title = "Supervised fine-tuning"
     summary = "learns the answers in conversations or examples"

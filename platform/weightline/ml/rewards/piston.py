@@ -179,7 +179,8 @@ def _post(endpoint: str, request: dict[str, Any]) -> Run:
     if status < 500 and status not in (408, 429):
         raise InputError(
             f"Piston at {endpoint} refused a program: {cause}. Check the URL, PISTON_API_KEY, "
-            f"that {request['language']} is installed there, and its limits (docs/rewards.md)."
+            f"that {request['language']} is installed there, and its limits "
+            "(train.sandbox in docs/reference/recipe.md)."
         )
     raise SandboxUnavailable(f"Piston at {endpoint} gave no result ({cause}). Check that it runs.")
 

@@ -1,4 +1,9 @@
-"""A task's server, as its node's agent runs it. It needs no training library."""
+"""A task's server, as its node's agent runs it. It needs no training library.
+
+The trainers start once it is healthy. If it exits or stays unhealthy, the whole gang has crashed.
+It ends with its agent, and also when the first trainer node stops calling, so that it holds no GPUs
+after a job that no supervisor is watching.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""Assembles a `dataset` of rows: encodes, counts, mixes and writes them."""
+"""Assembles a `dataset` of rows: encodes, counts, mixes and writes them.
+
+Every row is tokenized, whether or not the mixture then takes it. The tokens wait on the scratch
+disk, so that memory does not grow with the rows.
+"""
 
 from __future__ import annotations
 

@@ -24,13 +24,13 @@ from weightline.ml.data.readers.formats import Row, plain_name
 
 # Each name, with the key of `data.columns` that it stands for. A later table counts only if an
 # earlier one finds nothing.
-_ASKING = (
+ASKING = (
     {"prompt": "prompt", "question": "question", "instruction": "instruction"},
     {"problem": "question", "query": "question"},
     {"input": "question"},
     {"input_text": "question"},
 )
-_ANSWERING = (
+ANSWERING = (
     {
         "solution": "answer",
         "answer": "answer",
@@ -40,8 +40,8 @@ _ANSWERING = (
     },
     {"output_text": "answer"},
 )
-_TALKING = ({"messages": "messages", "conversations": "messages", "conversation": "messages"},)
-_BESIDE = {
+TALKING = ({"messages": "messages", "conversations": "messages", "conversation": "messages"},)
+BESIDE = {
     "input": ("input", "context"),
     "system": ("system", "system_prompt", "systeminstruction", "system_instruction", "preamble"),
     "tools": ("tools", "functions"),
@@ -82,25 +82,25 @@ class Header:
             if plain_name(name) not in self.present:
                 raise self.refusal(f"has no column {name!r}", f"Correct data.columns.{role}.")
         self._free = [name for name in self.present if name not in self.named.values()]
-        self.answers = self._candidates(_ANSWERING)
-        self.has_usual_prompt = bool(self._candidates(_ASKING[:1]))
+        self.answers = self._candidates(ANSWERING)
+        self.has_usual_prompt = bool(self._candidates(ASKING[:1]))
 
     def column_for(self, role: str, usual_names: Sequence[str]) -> str | None:
         return self.named.get(role) or next((n for n in usual_names if n in self._free), None)
 
     def prompts(self) -> dict[str, str]:
         """The candidates for the prompt. Beside one, `messages` is only a worked example."""
-        named = self._named_among(_ASKING) | self._named_among(_TALKING)
-        return named or self._candidates(_ASKING) or self._candidates(_TALKING)
+        named = self._named_among(ASKING) | self._named_among(TALKING)
+        return named or self._candidates(ASKING) or self._candidates(TALKING)
 
     def answered_prompts(self) -> dict[str, str]:
         """The candidates for a prompt whose answer has a column, or for a whole conversation."""
-        asking, talking = self._candidates(_ASKING), self._candidates(_TALKING)
+        asking, talking = self._candidates(ASKING), self._candidates(TALKING)
         if not self.answers:
             return talking
-        if named := self._named_among(_ASKING) | self._named_among(_TALKING):
+        if named := self._named_among(ASKING) | self._named_among(TALKING):
             return named
-        is_rival = self.has_usual_prompt or self._named_among(_ANSWERING)
+        is_rival = self.has_usual_prompt or self._named_among(ANSWERING)
         return talking | asking if is_rival else talking or asking
 
     def roles(self, prompts: dict[str, str]) -> Roles:
@@ -127,7 +127,7 @@ class Header:
             role: [self.named[role]]
             if role in self.named
             else [name for name in names if name not in self.named.values()]
-            for role, names in _BESIDE.items()
+            for role, names in BESIDE.items()
         }
 
     def _named_among(self, tables: Sequence[Mapping[str, str]]) -> dict[str, str]:

@@ -8,22 +8,22 @@ from weightline.ml.data.chat.example import Unusable, fields_of, is_blank, liste
 
 MEDIA = "the row refers to an image, audio or video, which is not text"
 
-_SWITCHES = ("loss", "train", "label")
+SWITCHES = ("loss", "train", "label")
 _VERDICTS = ("label", "kto_tag")
-_WEIGHTS = ("weight", "loss_weight", "loss_scale")
+WEIGHTS = ("weight", "loss_weight", "loss_scale")
 _MEDIA_COLUMNS = tuple(
     f"{medium}{ending}"
     for medium in ("image", "img", "picture", "audio", "video")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
 )
 TELLING_COLUMNS = frozenset(
-    {*_SWITCHES, *_WEIGHTS, *_MEDIA_COLUMNS}
+    {*SWITCHES, *WEIGHTS, *_MEDIA_COLUMNS}
     | {"reasoning_content", "chat_template_kwargs", "instructions", "preamble", "chat_history"}
     | {"system_instruction", "systeminstruction", "toolconfig", "tool_config"}
 )
 """Columns beside a row's text that change what is trained."""
 
-_FALSE, _TRUE = ("false", "f", "no", "n", "0", "0.0"), ("true", "t", "yes", "y", "1", "1.0")
+FALSE, TRUE = ("false", "f", "no", "n", "0", "0.0"), ("true", "t", "yes", "y", "1", "1.0")
 _ZERO = re.compile(r"[+-]?(0+[.,]?0*|[.,]0+)(e[+-]?\d+)?|false")
 _NAMES_MEDIA = re.compile(
     r"\.(png|jpe?g|gif|webp|bmp|tiff?|svg|heic|avif|wav|mp3|flac|ogg|opus|m4a|aac"
@@ -45,14 +45,14 @@ class RowMarks:
         self._hold_other_values = {
             name
             for values in sample
-            for name in _SWITCHES
+            for name in SWITCHES
             if not is_blank(value := values.get(name)) and truth_of(value) is None
         }
 
     def require_wanted(self, values: Mapping[str, Any]) -> None:
-        for name in (*_SWITCHES, *_WEIGHTS):
+        for name in (*SWITCHES, *WEIGHTS):
             if name in values and name not in self._used and self._says_no(name, values[name]):
-                mark = "0" if name in _WEIGHTS else "false"
+                mark = "0" if name in WEIGHTS else "false"
                 raise Unwanted(f"the row is marked as not to be learnt ({name} is {mark})")
 
     def doubt(self, values: Mapping[str, Any]) -> str | None:
@@ -78,21 +78,21 @@ class RowMarks:
                 raise Unusable(MEDIA)
 
     def _says_no(self, name: str, value: Any) -> bool:
-        if value is False or name in _WEIGHTS:
+        if value is False or name in WEIGHTS:
             return _is_zero(value)
-        spellings = ("false",) if name == "label" else _FALSE
+        spellings = ("false",) if name == "label" else FALSE
         return name not in self._hold_other_values and _spelling(value) in spellings
 
 
 def truth_of(value: Any) -> bool | None:
     """What a cell says, however it spells true or false. None if it says neither."""
-    return _spelling(value) in _TRUE if _spelling(value) in _TRUE + _FALSE else None
+    return _spelling(value) in TRUE if _spelling(value) in TRUE + FALSE else None
 
 
 def is_marked(turn: dict[str, Any]) -> bool:
     """Whether a message, or a part of one, is not to be learnt. Its keys are bare names."""
     return (
-        any(_spelling(turn.get(key)) in _FALSE for key in ("loss", "train", "training"))
+        any(_spelling(turn.get(key)) in FALSE for key in ("loss", "train", "training"))
         or any(_is_zero(turn.get(key)) for key in ("weight", "lossweight", "lossscale"))
         or _spelling(turn.get("label")) == "false"
         or _spelling(turn.get("masked")) == "true"

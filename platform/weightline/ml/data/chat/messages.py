@@ -39,13 +39,13 @@ _MAX_MESSAGES = 1000
 
 # Roles and keys by their bare names.
 _CALLERS = ("functioncall", "toolcall")
-_ROLES = {
+ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", *_CALLERS),
     "tool": ("tool", "function", "observation", "ipython", *RESULTS),
 }
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+_ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 _SPEAKER_KEYS = ("role", "from", "author")
 _CONTENT_KEYS = ("content", "value", "parts", "message", "text")
 _REASONING_KEYS = (

@@ -1,4 +1,9 @@
-"""A conversation as the assistant's turns, each after the prompt that it has at inference."""
+"""A conversation as the assistant's turns, each after the prompt that it has at inference.
+
+Most templates only add to the text as a conversation goes on, and then a row is one sequence.
+Others rewrite a turn once another follows: Qwen3 removes its <think> block, and gpt-oss changes
+the token that ends it. The next turn then starts a new sequence, with the earlier ones as context.
+"""
 
 import contextlib
 import json
