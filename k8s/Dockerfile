@@ -1,7 +1,8 @@
 # Build both from the top of the checkout, at the same commit:
 #   docker build --file k8s/Dockerfile --target worker --tag REGISTRY/weightline-worker:TAG .
 #   docker build --file k8s/Dockerfile --target orchestrator --tag REGISTRY/weightline-orchestrator:TAG .
-# docs/kubernetes.md has the build arguments, the secret `settings` and the context `files`.
+# docs/reference/clusters.md has the build arguments, the secret `settings` and the context `files`.
+# Podman and buildah work too. An edit of the source rebuilds only the last layers.
 
 # DeepSpeed compiles its ops on first use. That takes nvcc of torch's CUDA version, which only
 # the devel image has, a C++ compiler and Python's headers.

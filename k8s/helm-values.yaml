@@ -1,5 +1,19 @@
 # Values for Dagster's own Helm chart. Merge them into yours: Helm replaces a list, so keep your
-# other `deployments` beside this one. docs/deploy.md lists the objects that they refer to.
+# other `deployments` beside this one. The release needs the Dagster version in constraints.txt.
+# Set the images and the store below, and point `tracking` in base/project/weightline.yaml at your
+# MLflow. Then make the objects that these values refer to. The chart's Role lacks only Services.
+#
+#   kubectl -n dagster apply -k k8s/base/project
+#   kubectl -n dagster create secret generic weightline --from-env-file k8s/base/store.env
+#   kubectl -n dagster create serviceaccount weightline-worker
+#   kubectl -n dagster create role weightline --verb create,delete --resource services
+#   kubectl -n dagster create rolebinding weightline --role weightline \
+#     --serviceaccount dagster:CODE_LOCATIONS_ACCOUNT
+#   helm upgrade dagster dagster/dagster -n dagster -f yours.yaml -f k8s/helm-values.yaml
+#
+# The values for retries, the run launcher, `dagsterHome` and the database's driver apply to the
+# whole release. Its run launcher lets a run's tag `dagster-k8s/config` choose the pod's image and
+# command, so put a login in front of that UI.
 dagster-user-deployments:
   enabled: true
   deployments:

@@ -1,4 +1,7 @@
 # backup-pods.yaml adds what the two have in common. docs/deploy.md says how to use them.
+# Backups lie under deployments/ID/postgres/ in the store, and pass through the node's disk.
+# `--keep` counts only backups of the same databases. Those from before a lost volume or a restore
+# stay until you delete them, so backups of empty databases never push out good ones.
 apiVersion: batch/v1
 kind: CronJob
 metadata: {name: backup, labels: {weightline/part: backup}}
@@ -44,7 +47,9 @@ spec:
               resources: {requests: {cpu: 100m, memory: 256Mi}}
               securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 ---
-# Only a template, for `kubectl create job --from`.
+# Only a template, for `kubectl create job --from`. The volume needs room for both the restored and
+# the replaced databases, which stay until you drop them. If it takes long, see
+# `kubectl -n weightline logs job/restore --all-containers`.
 apiVersion: batch/v1
 kind: CronJob
 metadata: {name: restore, labels: {weightline/part: backup}}

@@ -18,20 +18,23 @@ resources:
   - dagster.yaml
   - project
 
-# Take it out for a new deployment, or once it has moved the files of 0.1.0. See docs/deploy.md.
+# Take it out for a new deployment, or once it has moved the files of 0.1.0. See CHANGELOG.md.
 components: [mlflow-volume]
 
-# Run pods ask for most of these by name, so those names carry no hash.
+# Run pods ask for most of these by name, so those names carry no hash. After changing a variable
+# or a secret, apply, and then run `kubectl -n weightline rollout restart deploy/code`.
 configMapGenerator:
   - name: weightline-env
     options: {disableNameSuffixHash: true}
     literals:
+      # MLflow and the backups find the bucket by these variables, and not by `storage_options`.
       - WEIGHTLINE_STORE=s3://YOUR_BUCKET/weightline
       - AWS_DEFAULT_REGION=us-east-1
       # Where a browser finds MLflow: at the end of `kubectl port-forward`.
       - WEIGHTLINE_MLFLOW_URL=http://127.0.0.1:5000
       - WEIGHTLINE_PROJECT=/srv/weightline
       # Pods send MLflow's large files to the bucket itself, and not through its servers.
+      # On GCS, signing their URLs needs a service account's key. Without one, remove this line.
       - MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD=true
       - DEPLOYMENT_ID=filled-in-below
       # `images` fills in these two.
@@ -41,6 +44,9 @@ configMapGenerator:
     files: [dagster/dagster.yaml, dagster/workspace.yaml]
 
 # You write these two files, and git ignores them. Without them nothing is applied.
+# Every key of store.env, such as HF_TOKEN, reaches the code location and run pods. Workers get
+# those that `secrets` names in project/weightline.yaml. For a cloud identity, leave store.env empty,
+# remove `secrets`, and grant the bucket to the service accounts weightline and weightline-worker.
 secretGenerator:
   - {name: postgres, envs: [postgres.env], options: {disableNameSuffixHash: true}}
   - {name: weightline, envs: [store.env], options: {disableNameSuffixHash: true}}

@@ -1,5 +1,8 @@
 # MLflow reads whatever place a caller names as a run's, so it must not hold the bucket's keys.
 # This second server holds them, knows no runs, and serves one folder of the store.
+# Move that folder if you change the project's id or the store.
+# A download passes whole through the disks of both servers before it starts. So raise
+# MLFLOW_HTTP_REQUEST_TIMEOUT where you load a large model, or use `weightline get`.
 apiVersion: v1
 kind: Service
 metadata: {name: mlflow-files}

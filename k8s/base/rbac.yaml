@@ -1,3 +1,6 @@
+# No account may read or create a Secret, so keep secrets out of a cluster's `env` and out of
+# `storage_options`. For a private registry, add `imagePullSecrets` to each.
+
 # The webserver and the daemon: K8sRunLauncher starts, watches and terminates run pods.
 apiVersion: v1
 kind: ServiceAccount

@@ -11,7 +11,8 @@ storage:
       username: weightline
       password: {env: POSTGRES_PASSWORD}
 
-# The webserver could not read a run pod's files. Workers' output is kept in the bucket.
+# The webserver could not read a run pod's files. Workers' output is kept in the bucket, and
+# is among a run's events at the Debug level. The stdout tab stays empty.
 compute_logs: {module: dagster.core.storage.noop_compute_log_manager, class: NoOpComputeLogManager}
 
 # Kubernetes does the queueing. A limit here would let long trainings hold back pruning.
@@ -25,7 +26,8 @@ run_monitoring:
   cancel_timeout_seconds: 660
 
 # A run that loses its pod is run again, and attaches to its Job. Failed stages are not: the
-# supervisor has already made whatever retries could help.
+# supervisor has already made whatever retries could help. After a kill without warning, the retry
+# only watches for up to a minute. Terminate then stops nothing, but `weightline cancel` does.
 run_retries:
   enabled: true
   max_retries: 20
@@ -46,7 +48,8 @@ run_launcher:
     run_k8s_config:
       job_spec_config: {ttlSecondsAfterFinished: 3600}
       pod_spec_config:
-        # After Terminate, the pod waits for the workers' save. Keep it above compute.grace_period.
+        # After Terminate, the pod waits for the workers' save. Keep it above compute.grace_period,
+        # which `weightline plan` shows, and below cancel_timeout_seconds.
         terminationGracePeriodSeconds: 600
         enableServiceLinks: false
         securityContext:

@@ -73,9 +73,10 @@ class JobSettings(Section):
     """How many machines train and evaluate, at most 10,000. On a local cluster, each node is a
     separate group of processes on this machine."""
     gpus_per_node: Annotated[NonNegativeInt, at_most(MAX_PER_NODE)] | None = None
-    """How many GPUs each node uses for training and evaluation. 0 runs them on CPUs. Default: on
-    `local` and `docker`, all that are visible; on `vertex`, the fewest that a machine with the
-    cluster's `gpu` has, or 0 without one; elsewhere 1."""
+    """How many GPUs each node uses for training and evaluation. 0 runs them on CPUs. A job sees
+    only that many of its node's GPUs. Default: on `local` and `docker`, all that are visible; on
+    `vertex`, the fewest that a machine with the cluster's `gpu` has, or 0 without one; elsewhere 1.
+    """
     processes_per_node: Annotated[PositiveInt, at_most(MAX_PER_NODE)] | None = None
     """How many worker processes each node runs. With GPUs, there may be at most one for each GPU.
     Default: one for each GPU, or 1 without GPUs."""
@@ -97,19 +98,23 @@ class JobSettings(Section):
     """
     retries: NonNegativeInt = 2
     """How many times a job is restarted after a crash or a stall. A pre-emption uses up no retry as
-    long as the training makes progress."""
+    long as the training makes progress. On Kubernetes and SLURM, later attempts avoid a machine
+    that was at fault twice."""
     time_limit: Seconds | None = None
     """The longest that one job may run. The training then saves a checkpoint and goes on in a new
     job, so this does not limit its total time. Default: the cluster's own limit, if it has one."""
     stall_timeout: Seconds = 900.0
     """Restart the workers after this long without progress. Steps, batches, transfers and the
-    reading or writing of files count as progress. Printed output does not."""
+    reading or writing of files count as progress. Printed output does not. Work that can't show its
+    progress is exempt, such as compiling DeepSpeed's ops or a `train.command` without an `adapter`.
+    """
     startup_timeout: Seconds = 1800.0
     """Takes the place of `stall_timeout` from the workers' start until their first step or batch.
     Time in the cluster's queue does not count."""
     grace_period: Seconds | None = None
-    """How long workers get to finish their step, save and upload when they are asked to stop.
-    Default: estimated for a training, from `2m` to `1h`; `2m` for other stages."""
+    """How long workers get to finish their step, save and upload when they are asked to stop. A
+    spot machine gives only its provider's notice. Default: estimated for a training, from `2m` to
+    `1h` and within a quarter of the job's time limit; `2m` for other stages."""
     queue_timeout: Seconds | None = None
     """Give up on a job that has waited this long for its machines. The time adds up over attempts
     that got only some of their machines. Without this key, a job waits for as long as it takes, and
@@ -130,13 +135,25 @@ class Compute(JobSettings):
     `ddp` gives each process a whole copy. `fsdp` shards it over all processes, and `hsdp` within
     each node. `zero1`, `zero2`, `zero3` and `zero3-offload` use DeepSpeed, as does the path of a
     DeepSpeed `.json` file. `auto` takes the fastest of `ddp`, `hsdp` and `fsdp` that fits.
+
+    `auto` also chooses the micro-batch and activation checkpointing, unless you set them, and
+    leaves a tenth of the GPU free. If memory still runs out, it halves the micro-batch down to 1,
+    then recomputes activations, and then shards more. Without GPUs, or with four-bit weights, it
+    takes `ddp`.
+
+    In a DeepSpeed file, `"auto"` takes its value from the recipe. So do batch sizes, clipping,
+    precision, the learning rate and Adam's parameters if the file leaves them out. A value that
+    contradicts the recipe is refused. Changing the file trains again only if it changes the
+    optimizer, scheduler, clipping or precision. `stage3_gather_16bit_weights_on_model_save` has no
+    effect.
     """
     micro_batch_size: Annotated[
         PositiveInt | None,
         BeforeValidator(_auto_is_unset, json_schema_input_type=PositiveInt | Literal["auto"]),
     ] = None
     """How many sequences each process takes in one forward pass. Gradient accumulation makes up the
-    rest of `train.global_batch_size`. It is halved if memory runs out.
+    rest of `train.global_batch_size`. It is halved if memory runs out. An unfinished training keeps
+    its size until you change its machines or options.
 
     `auto` takes the most that fill 90% of a known GPU. On CPUs or an unknown GPU, it takes the most
     within 16,384 tokens. Default: `auto`.
@@ -144,7 +161,11 @@ class Compute(JobSettings):
     max_cost: PositiveFloat | None = None
     """The most that the training may cost, over all its attempts and runs. At this limit it saves
     and stops, and `run` exits with 1. Saving adds a little to the cost. The cluster needs a
-    `price_per_gpu_hour`."""
+    `price_per_gpu_hour`.
+
+    Time in the queue is free, and attempts before a `--fresh` still count. A training without GPUs
+    pays for each process as for one GPU. A recipe that is edited into another training starts at 0.
+    """
     stages: dict[str, JobSettings] = {}
     """Other settings for single stages, by the stage's name, as in
     `dataset: {cluster: cpu-pool, cpus: 64}`.

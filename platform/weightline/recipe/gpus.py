@@ -1,4 +1,4 @@
-"""The kinds of GPU, with their makers' figures."""
+"""The kinds of GPU, with their makers' figures as tables such as torchtitan's quote them."""
 
 import re
 from dataclasses import dataclass, replace

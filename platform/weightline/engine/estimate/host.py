@@ -62,7 +62,11 @@ def checkpoint_bytes_on_a_node(work: Workload) -> float:
 
 
 def scratch_bytes(work: Workload, dataset_bytes: int, store_is_on_disk: bool) -> float:
-    """On the first node, when the last save follows others that are still to be uploaded."""
+    """On the first node, when the last save follows others that are still to be uploaded.
+
+    A fast store leaves much of it unused, but ruling out a second waiting save would idle the GPUs.
+    It is no hard bound either: a stop or a pinned step is saved however many wait.
+    """
     saved = checkpoint_bytes_on_a_node(work)
     has_state = work.strategy == "ddp" or work.kept_for_more_steps == "last"
     last = saved + _beside_the_last(work) if has_state else work.trained * 4

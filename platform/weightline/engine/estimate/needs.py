@@ -45,7 +45,10 @@ class Estimate:
     gpu_memory_gb: float | None = None
     """The memory that each of them has."""
     memory_parts_gb: dict[str, float] | None = None
-    """The parts of `memory_gb` by name, such as `weights`, `optimizer` and `activations`."""
+    """The parts of `memory_gb` by name, such as `weights`, `optimizer` and `activations`.
+    `reference`, `teacher` and `reward_model` are further models. `loss` is the logits and their
+    gradients, and `buffers` is what a strategy and autocast copy. `generation` or `vllm` is what
+    writing completions takes. `overhead` is the runtime and the allocator's slack."""
     fits: bool | None = None
     """Whether `memory_gb` fits into `gpu_memory_gb`."""
     would_fit: list[dict[str, Any]] = field(default_factory=list)

@@ -1,4 +1,7 @@
-"""`optim: muon`: torch's Muon for the matrices in the layers, and AdamW for the rest."""
+"""`optim: muon`: torch's Muon for the matrices in the layers, and AdamW for the rest.
+
+Orthogonalizing costs the same at any batch size, so it shows only in small batches.
+"""
 
 import contextlib
 from typing import Any

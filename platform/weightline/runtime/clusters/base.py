@@ -36,7 +36,10 @@ class ClusterSettings(Section):
     kind: str
     """What starts the cluster's jobs. Each kind has further keys of its own."""
     env: Variables = {}
-    """Environment variables for every worker. Changing them rebuilds nothing."""
+    """Environment variables for every worker. Changing them rebuilds nothing. Workers also get this
+    machine's `AWS_ENDPOINT_URL`, `AWS_REGION`, `AWS_DEFAULT_REGION` and `STORAGE_EMULATOR_HOST`,
+    unless you set them here. A value that looks secret is kept out of scripts and manifests:
+    `kubernetes` puts it into a Secret that the Job owns, and `vertex` refuses it."""
     secrets: Strings = []
     """The names of environment variables that workers need and whose values must never be written
     anywhere, such as `HF_TOKEN`. On `kubernetes` the values come from the Secret `secret_name`, and
@@ -60,7 +63,11 @@ class ClusterSettings(Section):
     and commands that share the store. Other stages are not counted. Default: no limit."""
     derive_resources: bool | None = None
     """Whether jobs ask for the cores, memory and disk that they are estimated to need, where the
-    recipe sets none. Default: `true`, but `false` on `kubernetes` with a `queue`."""
+    recipe sets none. An estimate is never a limit on Kubernetes or Docker, and gives way to a limit
+    or a larger request in the cluster's settings. A job that can't start with it is submitted again
+    without it. Nothing is estimated for a command of your own. With Kueue, turn this on only if the
+    queue has quotas for `cpu` and `memory`. Default: `true`, but `false` on `kubernetes` with a
+    `queue`."""
 
     _secrets_elsewhere: list[str] = PrivateAttr([])
 

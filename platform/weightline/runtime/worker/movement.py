@@ -2,6 +2,7 @@
 
 The system counts the bytes that each process reads and writes, so no library and no user's trainer
 has to report them. A rank that waits or spins in a collective adds nothing to those counts.
+A hung trainer that keeps reading or writing its own files is not found.
 """
 
 import contextlib

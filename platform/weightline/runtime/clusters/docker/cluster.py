@@ -143,6 +143,7 @@ class Client:
         return sorted(each, key=lambda container: container.service)
 
     def ran_out_of_memory(self, container: Container) -> bool:
+        """Under cgroup v1, podman 4.3.1 never says so. A kill of the agent is then a crash."""
         answer = self.call("inspect", "--format", "{{.State.OOMKilled}}", container.id)
         return answer.stdout.strip() == "true"
 

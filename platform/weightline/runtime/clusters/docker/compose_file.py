@@ -78,7 +78,9 @@ class DockerSettings(ClusterSettings):
     reservation. `command`, `entrypoint`, `environment`, `image`, `network_mode` and `restart` are
     refused."""
     docker: Strings = Field(["docker"], min_length=1)
-    """The command that runs Docker's client, such as `[sudo, -E, docker]`. Default: `docker`."""
+    """The command that runs Docker's client, such as `[sudo, -E, docker]`. To use podman, run
+    `podman system service` and set `DOCKER_HOST` to its socket. You still need Docker's client and
+    Compose, and for several nodes podman's `aardvark-dns`. Default: `docker`."""
     max_parallel: PositiveInt | None = 1
     """How many trainings may run on this machine at once, across all commands that share the store.
     They are all given the same GPUs."""

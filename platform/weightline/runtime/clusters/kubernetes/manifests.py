@@ -111,18 +111,25 @@ class KubernetesSettings(ClusterSettings):
     A flat mapping, such as `{vpc.amazonaws.com/efa: 32}`, means limits. Resources with a `/` in
     their name, such as EFA or RDMA devices, go only to pods with GPUs. What a recipe's `compute`
     sets overrides them.
+
+    With EFA devices, a job of several nodes fails at its start unless the image has libfabric and
+    aws-ofi-nccl, because NCCL would silently use TCP. Setting `NCCL_NET` in `env` turns that check
+    off.
     """
     mounts: list[Mount] = []
     """Volumes to mount in every pod.
 
-    Each has a `path`, and exactly one of `claim`, `host_path`, `config_map` and `secret`.
+    Each has a `path`, and exactly one of `claim`, `host_path`, `config_map` and `secret`. A store
+    on a mount must have the same path as where you run weightline, and be writable from both sides.
+    Give the pods your user with `pod_spec.securityContext.runAsUser`.
     """
     queue: str | None = None
     """The name of a Kueue LocalQueue. Jobs are then created suspended, and Kueue starts them."""
     priority: str | None = None
     """The name of a PriorityClass. With `queue`, it names a WorkloadPriorityClass instead."""
     labels: Variables = {}
-    """Further labels for each Job and pod."""
+    """Further labels for each Job and pod. They always have `weightline/recipe`,
+    `weightline/stage`, `weightline/key` and `weightline/job`."""
     annotations: Variables = {}
     """Further annotations for each Job and pod. They can override weightline's own, which ask
     Karpenter and the cluster autoscaler not to evict the pods."""

@@ -128,7 +128,9 @@ class Container(Section):
     runs the recipe. Where jobs may be pre-empted, give Apptainer a folder made by
     `apptainer build --sandbox`: workers in a SIF can't save then."""
     runtime: Literal["pyxis", "apptainer", "singularity"] = "pyxis"
-    """The program that runs the container."""
+    """The program that runs the container. The cluster's `setup` runs inside it with Pyxis. With
+    Apptainer it runs before, so it can `module load apptainer`. Apptainer passes your variables on,
+    so keep a module's `PYTHONPATH` out of `setup`."""
     mounts: Strings = []
     """Folders to mount, each as `PATH`, `SOURCE:TARGET` or `SOURCE:TARGET:ro`, without a comma or
     `~`. A store that is a folder must be mounted at its own path."""
@@ -162,7 +164,8 @@ class SlurmSettings(ClusterSettings):
     sbatch: Options = {}
     """Other options for `sbatch`, by their long names, as in `{exclusive: true, mem: 0}`. `true`
     gives a flag, and `false` takes out an option that weightline would set. What a recipe's
-    `compute` sets overrides them.
+    `compute` sets overrides them. Your `SBATCH_*` variables apply only to options that the script
+    leaves unset. If you set `compute.disk` and the nodes declare no disk, add `tmp: false`.
 
     Options with `gpu` in their name go only to jobs with GPUs. `gres` adds resources other than
     GPUs. `gpus-per-node: true` asks for GPUs with that option instead of `--gres`. Options that
@@ -182,7 +185,8 @@ class SlurmSettings(ClusterSettings):
     on the node. Default: the one that submits, or `python` with `ssh` or `container`."""
     ssh: Annotated[str, AfterValidator(_destination)] | None = None
     """A login node to run SLURM's commands on, as `HOST` or `USER@HOST`. ssh must ask no question,
-    so use a key or a shared connection. Without it, they run on this machine."""
+    so use a key or a shared connection. Without it, they run on this machine. Commands run there in
+    a bash login shell, which also supplies any of `secrets` that is not set here."""
     ssh_options: Strings = []
     """Further arguments for ssh, such as `[-p, "2222"]`."""
     workdir: Annotated[str, AfterValidator(_own_home)] | None = None

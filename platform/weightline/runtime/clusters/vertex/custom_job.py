@@ -92,7 +92,9 @@ class VertexSettings(ClusterSettings):
     """Further labels for each job."""
     job_spec: dict[str, Any] = {}
     """More fields of the `CustomJobSpec`, as the REST API spells them, such as `network` or
-    `scheduling: {strategy: FLEX_START}`. `workerPoolSpecs` is refused."""
+    `scheduling: {strategy: FLEX_START}`. `workerPoolSpecs` is refused. With Flex-start, a job with
+    GPUs waits until all its machines are free, or until `compute.queue_timeout`. Google does not
+    offer it for T4 or V100."""
     emulator: Emulator | None = None
     """The `http://` address of an emulator to use in place of all of Google's APIs. It is sent no
     credentials."""
@@ -154,6 +156,7 @@ class Machine(NamedTuple):
 
 
 def _machines() -> Iterator[Machine]:
+    """As Google's page "Configure compute resources" pairs them with GPUs."""
     for cores in (4, 8, 16, 32, 48, 64, 80):
         yield Machine(f"n2-standard-{cores}", cores, 4 * cores)
         yield Machine(f"n2-highmem-{cores}", cores, 8 * cores)
