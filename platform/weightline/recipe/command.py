@@ -102,9 +102,9 @@ class Export(Section):
     The types are `f32`, `bf16`, `f16`, `q8_0`, `q6_k`, `q5_k_m`, `q5_k_s`, `q5_1`, `q5_0`,
     `q4_k_m`, `q4_k_s`, `q4_1`, `q4_0`, `iq4_nl`, `iq4_xs`, `q3_k_l`, `q3_k_m`, `q3_k_s` and `q2_k`.
 
-    Adding or changing this key trains and evaluates nothing again. A model that also reads pictures
-    gets only its text part. With an outside trainer or `model.trust_remote_code`, a model that
-    llama.cpp does not know is refused only after the training.
+    Changing this key needs no new training or evaluation. A model that also reads pictures gets
+    only its text part. With an outside trainer or `model.trust_remote_code`, a model that llama.cpp
+    does not know is refused only after the training.
 
     weightline looks for llama.cpp in the folder that `WEIGHTLINE_LLAMA_CPP` names, with its `bin`
     and `build/bin`, or else on `PATH`. Both the workers and the machine that starts the run need

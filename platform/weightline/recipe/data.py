@@ -175,7 +175,10 @@ class Data(Source):
     validation_files: Strings = []
     """Files to hold out, in place of `validation`. They are written as `files` are, and read with
     the same `columns` and `encoding`. If a folder or glob of `files` also takes one in, it is left
-    out of training."""
+    out of training.
+
+    A command that is given `{corpus}` gets whole files, so only this key holds text out from it.
+    """
     validation_sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
     """The sheet to read in `validation_files`. Default: the same as `sheet`."""
     max_tokens: PositiveInt | None = None

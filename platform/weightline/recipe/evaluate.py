@@ -41,10 +41,7 @@ class Judge(Section):
     """
     model: str = Field(min_length=1)
     """The judge's name at that endpoint. Stored verdicts are reused for the same `model` and
-    `rubric`, whatever the `url`, so give another judge another name.
-
-    `gc` removes old verdicts.
-    """
+    `rubric`, whatever the `url`, so give another judge another name. `gc` removes old verdicts."""
     rubric: str = Field(
         "Pass if the answer is correct and answers the question. Where an expected answer is "
         "given, it must agree with that in substance. Wording and length don't matter.",
@@ -90,7 +87,8 @@ class EvaluationTask(Section):
     `language_modeling` has rows of `context` and `continuation`, or of `text`, which is split at
     its last space. The model is right if each token of the continuation is its likeliest.
 
-    These three types are scored as nanochat scores CORE, without a chat template.
+    `multiple_choice`, `schema` and `language_modeling` are scored as nanochat scores CORE, without
+    a chat template.
 
     `bits_per_byte` measures the loss on further held-out text: plain text, or rows of `text`.
 
@@ -100,16 +98,15 @@ class EvaluationTask(Section):
     """
     files: Strings = []
     """The files that hold the task's rows, in UTF-8: a local path, folder or glob, or a list of
-    them. Every type but `lm_eval` needs it. For `lm_eval`, it names a folder in the project with
-    the YAML, code and data of a task of your own.
-
-    Paths in that YAML start at the project's folder. In a CSV cell, write a list as `["yes", "no"]`
-    or `['yes', 'no']`.
+    them. In a CSV cell, write a list as `["yes", "no"]` or `['yes', 'no']`.
 
     For `answer`, a row may have any shape that training takes, except bare `text`. The expected
     answer is the row's answer, the chosen one of a pair, or the assistant's last turn. For
     `tool_call`, it is the last turn with calls, if there is one. A row that is marked as bad is
     skipped. Only `judge` and your own scorer take a question without an answer.
+
+    Only `lm_eval` can do without files. There they are a folder in the project, with the YAML, code
+    and data of a task of your own. Paths in that YAML start at the project's folder.
     """
     sheet: SheetName | None = Field(None, exclude_if=is_unset)
     """The sheet to read, if a workbook has several. Not for `lm_eval`."""
@@ -134,10 +131,8 @@ class EvaluationTask(Section):
     metrics: Strings = Field(["acc"], min_length=1)
     """For `lm_eval`: which metrics to keep, by the harness's names. `acc` becomes `TASK.accuracy`.
     If the task has several filters, the first counts. To choose another, write its name after a
-    comma, as in `"exact_match,flexible-extract"`.
-
-    That one becomes `TASK.exact_match.flexible-extract`.
-    """
+    comma, as in `"exact_match,flexible-extract"`, which becomes
+    `TASK.exact_match.flexible-extract`."""
     chat_template: bool | None = Field(None, exclude_if=lambda value: value is None)
     """For `lm_eval`: whether to ask the model under its chat template and system prompt. `false`
     asks in plain text, as many published figures do. Set that for a base model that comes with a
@@ -252,7 +247,10 @@ class Evaluate(Section):
     command: Command | None = Field(None, exclude_if=is_unset)
     """A command that evaluates the model in weightline's place. It reads `{weights}`,
     `{checkpoint}` or `{export}`, and writes numbers to `{output}/metrics.json`. It runs once, on
-    one node. It can't be used with `tasks`, `bundle` or `release.no_worse_than`."""
+    one node. It can't be used with `tasks`, `bundle` or `release.no_worse_than`.
+
+    Nothing that was trained on is left out of its scores.
+    """
     source: str | None = Field(None, exclude_if=is_unset)
     """The folder that `command` runs in. With a folder of its own, editing the evaluation trains
     nothing again. Default: `train.source`."""

@@ -48,9 +48,9 @@ _PAGES = {
         "Recovery": "recovery.md",
     },
     "compute.vllm": {"vLLM": "vllm.md"},
-    "export": {"GGUF files": "gguf.md", "Outside trainers": "outside-trainers.md"},
-    "evaluate": {"Evaluation": "evaluation.md", "Answers": "answers.md"},
-    "release": {"Release": "release.md"},
+    "export": {"GGUF files": "serving.md", "Outside trainers": "outside-trainers.md"},
+    "evaluate": {"Evaluation": "evaluation.md", "Metrics and scorers": "reference/scores.md"},
+    "release": {"Release": "release.md", "Metrics for gates": "reference/scores.md#metrics"},
     "partitions": {"Partitions and sweeps": "partitions.md"},
     "schedule": {"Schedules": "schedules.md"},
 }

@@ -19,7 +19,7 @@ PER_TOKEN = "validation_loss"
 """The one metric whose unit depends on the tokenizer."""
 TEACHER_METRICS = {
     "teacher_kl": "The KL divergence from the teacher's prediction to the model's, in nats for "
-    "each trained token. A champion with another tokenizer gets neither of these two metrics.",
+    "each trained token. A champion with another tokenizer gets neither teacher metric.",
     "teacher_agreement": "The share of trained tokens at which both favour the same token.",
 }
 
