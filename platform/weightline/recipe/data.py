@@ -71,12 +71,20 @@ class Clean(Section):
     - `exact` drops rows whose texts are equal.
     - `near` also drops documents that share about 70% or more of their runs of five words.
       Conversations are compared turn by turn.
+
+    The first copy stays. Rows that share only a prompt or only an answer are no duplicates. In a
+    text or turn of under 20 words, only case and spacing may differ. The same holds for a whole row
+    that has no answer, a short answer such as a label, or two answers that are much alike.
     """
     min_characters: NonNegativeInt = 0
     """Drops rows that have fewer characters than this. A conversation's turns count together."""
     language: Strings = []
     """Drops rows in other languages than these. Write ISO 639 codes, such as `en` or `[en, de]`. A
-    row that is too short to judge is kept."""
+    row that is too short to judge is kept.
+
+    Code, URLs, system prompts and tools' results are not judged. A conversation is judged as a
+    whole, so name both languages for translations.
+    """
     quality: bool = False
     """Drops documents that are not running text, such as menus, lists of symbols and repeated
     lines. Unless `min_characters` is set, it also drops those of under 50 words. A conversation is
@@ -84,10 +92,18 @@ class Clean(Section):
     redact: bool = False
     """Replaces e-mail addresses, phone numbers, IP addresses and keys with `[EMAIL]`, `[PHONE]`,
     `[IP]` and `[KEY]`. It finds no names or postal addresses, and the store's `corpus` keeps the
-    raw files."""
+    raw files.
+
+    It changes every text of a row, also in tools' arguments. The dropped rows that `preview` and
+    the report show are always redacted.
+    """
     decontaminate: bool = False
     """Drops rows that hold an item of `evaluate.tasks` or `evaluate.bundle`. It finds no
-    paraphrases, and can't check `lm_eval` tasks."""
+    paraphrases, and can't check `lm_eval` tasks.
+
+    All of a task's items count, whatever its `limit`, and a document that holds one is dropped
+    whole. An edit to a task's files then cleans the data again.
+    """
 
     def under(self, own: "Clean | None") -> "Clean":
         """With the keys that a source gives itself in place of these."""
@@ -98,19 +114,36 @@ class Source(Section):
     files: Strings = []
     """The files to read, in this order. Each entry is a path, a folder, a glob or a URL (`s3://`,
     `gs://`, `hf://`, `http://` or `https://`). An archive is read as the folder that it holds.
-    Folders and globs leave out hidden files, keys and credentials."""
+    Folders and globs leave out hidden files, keys and credentials.
+
+    Within an entry, files are read in natural order, so `part-2` comes before `part-10`. `~` is
+    your home folder. A bucket of the same kind as the store also gets its `storage_options`. A file
+    at a web address may be downloaded by `plan`, too.
+    """
     hub: HubDataset | None = None
-    """Reads a data set on the Hugging Face Hub."""
+    """Reads a data set on the Hugging Face Hub.
+
+    `HF_TOKEN` and `HF_ENDPOINT` apply. Only the data files are read: loading scripts never run, and
+    reader options on the data set's card are ignored.
+    """
     indexed: Strings = Field([], exclude_if=lambda prefixes: not prefixes)
     """Reads tokens that are in Megatron's format already, for pretraining. Each entry is the path
     of a `.bin` and `.idx` pair, without the suffix. `tokenizer.from` or `model.from` must name the
-    tokenizer that made them. It can't be used with `transform` or `clean`."""
+    tokenizer that made them. It can't be used with `transform` or `clean`.
+
+    The tokens are taken as they are, with no EOS added. They are copied into the store even with
+    `copy: false`.
+    """
     columns: dict[Annotated[str, AfterValidator(_is_a_column_key)], str] = {}
     """Says which column plays which part, where the columns don't have the usual names. Examples
     are `{text: body}` and `{question: Subject, answer: Reply}`."""
     encoding: str | None = None
     """The encoding of those files that are not UTF-8 and have no byte-order mark, such as `cp1252`.
-    Without it, such a file is refused."""
+    Without it, such a file is refused.
+
+    One folder may mix UTF-8 files with files in this encoding. A web page that declares its own
+    encoding is read in that.
+    """
     sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
     """The sheet to read, by its name in any case. It is needed if a workbook has several visible
     sheets with content."""
@@ -120,12 +153,21 @@ class Source(Section):
     transform: str | None = Field(None, exclude_if=lambda function: function is None)
     """A function of yours that changes each row before it is cleaned, written as
     `FILE.py:FUNCTION`. It takes a row as a dict. It returns a dict, a list or generator of dicts,
-    or `None` to drop the row. `columns` then names the columns of what it returns."""
+    or `None` to drop the row. `columns` then names the columns of what it returns.
+
+    A text file or document arrives as one row with the column `text`, or in pieces if it has over
+    32 million characters. The result should depend on the row alone, and `random` and
+    `numpy.random` are seeded from it. The project's files that the function imports travel with it.
+    An edit to any of them, or to `compute.env`, cleans the data again.
+    """
     clean: Clean | None = Field(None, exclude_if=lambda clean: clean is None)
     """Drops and redacts rows before they are tokenized. Your files stay as they are.
 
     The steps run after `transform`, in this order: `redact`, `min_characters`, `language`,
     `quality`, `decontaminate`, `dedup`. `validation_files` get only `transform` and `redact`.
+
+    Rows are held out after cleaning. A text file is one row, but one of over 4 million characters
+    is cleaned in passages of a few thousand.
     """
 
     @property
@@ -171,7 +213,12 @@ class Data(Source):
     validation: float | None = Field(None, ge=0, lt=1)
     """The share of the data to hold out, where there are no `validation_files`. Of plain text, that
     is the end of each source. Rows are chosen by a hash of their text or prompt, so equal ones land
-    on the same side. Default: `0.05`."""
+    on the same side.
+
+    In pretraining, if other files repeat nearly all of the held-out text, those passages are left
+    out of training, with a warning. Fewer repeats stay. The evaluation skips them, but the
+    validation loss that is logged during training includes them. Default: `0.05`.
+    """
     validation_files: Strings = []
     """Files to hold out, in place of `validation`. They are written as `files` are, and read with
     the same `columns` and `encoding`. If a folder or glob of `files` also takes one in, it is left
@@ -185,7 +232,10 @@ class Data(Source):
     """Keeps only the first so many training tokens. Several epochs repeat those. Sources with a
     `weight` share the limit by weight. Default: no limit."""
     validation_max_tokens: PositiveInt = 10_000_000
-    """Keeps only the first so many held-out tokens."""
+    """Keeps only the first so many held-out tokens.
+
+    Sources share the limit by `weight`, or else equally.
+    """
     chat_template: str | None = None
     """The template that turns a conversation into text. Give Jinja text, a file that holds it, or
     `default` for weightline's own, which can show tools and reasoning. The export gets this
@@ -278,7 +328,11 @@ class Tokenizer(Section):
     vocab_size: int | None = Field(None, ge=260)
     """Trains a byte-level BPE tokenizer with at most this many tokens. A small corpus gives fewer.
     It does not learn from the held-out parts. It can't be used with `from` or `model.from`.
-    Default: `65536`, if one is trained."""
+
+    It learns from up to 200 million characters, taken from all over the corpus. Its ids 0 to 2 are
+    `<|endoftext|>`, which ends documents and pads, `<|im_start|>` and `<|im_end|>`. It has no BOS.
+    Default: `65536`, if one is trained.
+    """
     source: str | None = Field(None, alias="from")
     """An existing tokenizer: a name on the hub, a folder, or `recipe:NAME` for another recipe's. It
     needs an EOS token, and a form that transformers can save as `tokenizer.json`. Default: that of
