@@ -287,23 +287,51 @@ class Train(Section):
     """Runs a trainer of your own in place of weightline's. Give a line of text or a list of words,
     with placeholders such as `{data}`, `{init}` and `{output}`. Every key of `train` is a
     placeholder too, including any that you add. What it leaves in `{output}` is kept as the
-    weights. It can't be used with `lora`, `rewards`, `sandbox` or `teacher`."""
+    weights. It can't be used with `lora`, `rewards`, `sandbox` or `teacher`.
+
+    A shell runs it if it has pipes, redirections, `&&`, `;` or several commands on lines of their
+    own. A line that begins with a flag continues the one before. The first program that fails ends
+    the command, so write `|| true` after one that may fail. Pipes need bash on the workers. Begin a
+    script file with `set -e`.
+
+    `--data-fraction` shortens `{max_steps}` and caps `{warmup_steps}`. The trainer may leave
+    numbers in `{output}/metrics.json`.
+    """
     adapter: str | None = Field(None, exclude_if=is_unset)
     """Tells weightline how to read the checkpoints and the log of `command`, which gives curves,
-    stored checkpoints and recovery. Without one, a restart begins from nothing."""
+    stored checkpoints and recovery. Without one, a restart begins from nothing.
+
+    `keep_every` and `recipe:NAME@STEP` need steps that the trainer saves at. With an adapter, a
+    trainer that stalls or exits before its last step is restarted, and one whose loss is not finite
+    is stopped.
+    """
     source: str | None = Field(None, exclude_if=is_unset)
     """The folder that `command` runs in. It travels to the workers through the store, without its
-    hidden files. An edit in it starts a new training."""
+    hidden files. An edit in it starts a new training.
+
+    The folder is on `PYTHONPATH`. If it holds the project, the recipes, `weightline.yaml` and the
+    store are left out.
+    """
     inputs: dict[str, str] = Field({}, exclude_if=is_unset)
     """Further files for `command`, as paths, globs or URLs by name. Each name becomes a
-    placeholder. A change in the files starts a new training."""
+    placeholder. A change in the files starts a new training.
+
+    A path may hold `{partition}`, but no `window` widens it. Hidden files are left out. Don't write
+    to an input of over 1 GiB, because it may be a link into the store.
+    """
     arguments: Words = Field([], exclude_if=is_unset)
     """The last words of `command`. What follows `--` on weightline's command line is added to them.
+
+    In a command of several programs, they go where you write `"$@"`, or else to the last program
+    other than a closing `tee`.
     """
     launch: Literal["process", "node"] | None = Field(None, exclude_if=is_unset)
     """Whether `command` is started once for each process, with the variables that torchrun would
-    set, or once on each node. A shell script that calls a launcher needs `node`. Default: `node`
-    for `torchrun`, `accelerate`, `deepspeed` and `mpirun`, else `process`."""
+    set, or once on each node. A shell script that calls a launcher needs `node`.
+
+    Prefer `process`, because torchrun gives its workers only 30 seconds to save when they are
+    stopped. Default: `node` for `torchrun`, `accelerate`, `deepspeed` and `mpirun`, else `process`.
+    """
 
     @field_validator("objective")
     @classmethod
