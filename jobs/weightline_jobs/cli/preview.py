@@ -48,7 +48,8 @@ def preview(
     """Show training examples as the model sees them.
 
     It marks the text that is trained on, and says which rows are dropped and why. It builds the
-    data set if that is missing, and trains nothing.
+    data set if that is missing. It trains nothing, and needs no model's weights. A mixture's
+    sources take turns, and each shows at least one example.
     """
     from weightline.ml.data.chat.preview import first_examples
 

@@ -22,7 +22,7 @@ _GUIDES = {
     "import": "[Importing](../import.md)",
     "doctor": "[What it checks](../commands.md#doctor)",
     "plan": "[Planning](../planning.md)",
-    "preview": "[Previewing rows](../rows.md#preview)",
+    "preview": "[Previewing rows](../rows.md#preview-what-is-trained)",
     "run": "[Trials](../commands.md#trials), [Dry runs](../commands.md#dry-runs), "
     "[When sources change](../recovery.md#when-sources-change)",
     "backfill": "[Backfills](../schedules.md#backfills)",

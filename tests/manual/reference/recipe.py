@@ -2,7 +2,6 @@
 
 from manual.reference import key_tables
 from weightline.engine.schema import recipe_schema
-from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.train import Train
 
 _START = """\
@@ -20,12 +19,13 @@ This page lists every key of a recipe. [Recipes](../recipes.md) shows how to wri
 - Relative paths start at the project's folder.
 
 """
+_TRAINERS = "[Objectives](objectives.md) names each trainer's class, and lists its main keys."
 _PAGES = {
     "data": {
         "Data": "data.md",
         "Rows": "rows.md",
         "Tokens": "tokens.md",
-        "Chat templates": "templates.md",
+        "Row shapes": "reference/rows.md",
         "Spreadsheets and documents": "formats.md",
     },
     "data.hub": {"Hub data sets": "data.md#hub-data-sets"},
@@ -33,13 +33,13 @@ _PAGES = {
     "tokenizer": {"Tokens": "tokens.md#the-tokenizer"},
     "model": {"Models and exports": "models.md"},
     "train": {
-        "Post-training": "post-training.md",
+        "Fine-tuning": "fine-tuning.md",
         "Training fast": "fast-training.md",
         "Outside trainers": "outside-trainers.md",
     },
-    "train.lora": {"LoRA": "post-training.md#lora"},
+    "train.lora": {"Use less memory": "fine-tuning.md#use-less-memory"},
     "train.rewards": {"Rewards": "rewards.md"},
-    "train.sandbox": {"Running generated code": "rewards.md#running-generated-code"},
+    "train.sandbox": {"Rewarding code": "rewards.md#reward-code-that-passes-tests"},
     "checkpoints": {"Recovery": "recovery.md#checkpoints", "Retention": "store.md#retention"},
     "compute": {
         "Strategies": "strategies.md",
@@ -47,7 +47,7 @@ _PAGES = {
         "Planning": "planning.md",
         "Recovery": "recovery.md",
     },
-    "compute.vllm": {"vLLM": "vllm.md"},
+    "compute.vllm": {"vLLM": "rewards.md#generate-faster-with-vllm"},
     "export": {"GGUF files": "serving.md", "Outside trainers": "outside-trainers.md"},
     "evaluate": {"Evaluation": "evaluation.md", "Metrics and scorers": "reference/scores.md"},
     "release": {"Release": "release.md", "Metrics for gates": "reference/scores.md#metrics"},
@@ -58,18 +58,8 @@ _PAGES = {
 
 def page() -> str:
     see = key_tables.see_also(_PAGES)
-    see["train"] = f"{_trainers()}\n\n{see['train']}"
+    see["train"] = f"{_TRAINERS}\n\n{see['train']}"
     return _START + key_tables.markdown(key_tables.tables(_own_keys()), see)
-
-
-def _trainers() -> str:
-    rows = (
-        f"| `{name}` | `{each.config_class.partition('.')[0]}` "
-        f"| `{each.config_class.rpartition('.')[2]}` |"
-        for name, each in OBJECTIVES.items()
-    )
-    lead = "The trainer's keys are the fields of these classes, which their libraries document:"
-    return "\n".join([lead, "", "| objective | library | class |", "| --- | --- | --- |", *rows])
 
 
 def _own_keys() -> key_tables.Schema:
