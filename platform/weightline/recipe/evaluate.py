@@ -250,6 +250,9 @@ class Evaluate(Section):
     one node. It can't be used with `tasks`, `bundle` or `release.no_worse_than`.
 
     Nothing that was trained on is left out of its scores.
+
+    It also works after weightline's own trainer. Nested names in the file are joined by dots, and
+    `release.require` may name them.
     """
     source: str | None = Field(None, exclude_if=is_unset)
     """The folder that `command` runs in. With a folder of its own, editing the evaluation trains

@@ -54,7 +54,8 @@ class Model(Section):
 
     - A name on the hub, or a folder, may hold a model, a PEFT adapter or a `Trainer` checkpoint.
       Weights must be safetensors. It is taken as a folder if it is written as a path, or if its
-      first part exists in the project.
+      first part exists in the project. An adapter is merged into the base that it names, and a
+      checkpoint's optimizer is not loaded.
     - `recipe:NAME` is another recipe's export, which is built first if it is missing.
     - `recipe:NAME@STEP` is the model in that recipe's checkpoint of that step.
     """

@@ -139,6 +139,16 @@ class Recipe(Section):
     `export: false` ends the recipe at its weights. With `train.command`, `export: true` says that
     the command leaves a transformers model in `{output}`. A section adds GGUF files, or names a
     converter.
+
+    The export is a folder for `from_pretrained`, with the weights, tokenizer, generation config and
+    model card. It has its base's class, tensor names, precision and processor files, so whatever
+    serves the base serves it. A quantized base that was unpacked for training is exported
+    unquantized. An export is refused if a tensor is missing or not finite, or if its logits differ
+    from the trained model's by more than rounding.
+
+    After LoRA, the adapter is merged in, and also kept in `adapter/`. That copy belongs on the
+    model that `weightline get RECIPE/init_checkpoint` gives. With `model.load_in_4bit`, it is
+    merged into the rounded weights that it was trained on.
     """
     evaluate: Evaluate = Evaluate()
     """What the exported model is scored on, and which samples it writes.
