@@ -1,9 +1,11 @@
-"""docs/reference/formats.md: the files that can be read, by the names that the readers know."""
+"""docs/reference/formats.md: the files that can be read, with the readers' names and limits."""
 
 from collections.abc import Iterable
 
 from manual.reference.markdown import table
-from weightline.ml.data.readers import formats, table_rows
+from weightline.base.units import format_bytes
+from weightline.ml.data.readers import formats, pdf_process, table_rows
+from weightline.ml.data.sources import archives, unpacking
 
 _SHEET = "[one sheet's rows](#spreadsheets)"
 _READ_AS = {
@@ -31,7 +33,7 @@ def page() -> str:
 {table(["name ends in", "read as"], _formats())}
 
 Any other file that is not binary is plain text. All but Parquet and Arrow may be compressed, as
-{_listed(f".{each}" for each in formats._COMPRESSIONS)}. Sizes have [limits](limits.md).
+{_listed(f".{each}" for each in formats._COMPRESSIONS)}.
 
 Of a folder from `save_to_disk`, `files` reads the split `train`. `validation_files` reads its
 `validation`, or else `dev`, `eval` or `test`. Any other split needs its own folder's path.
@@ -68,6 +70,12 @@ In TSV, a quote that does not enclose a whole cell is text.
 Zip and tar files are read as folders, except in a hub data set or an evaluation task. A glob such
 as `**/*.txt` enters no archive that it does not name. A web address can't lead into one. An archive
 that lies beside its unpacked files is left out, with a warning.
+
+## Limits
+
+A file over a limit is refused by name. Plain text has no limit.
+
+{table(["what", "limit"], _limits())}
 """
 
 
@@ -80,3 +88,23 @@ def _formats() -> list[list[str]]:
     for suffix, kind in formats._FORMATS.items():
         suffixes.setdefault(_READ_AS[kind], []).append(f".{suffix}")
     return [[_listed(some), meaning] for meaning, some in suffixes.items()]
+
+
+def _limits() -> list[list[str]]:
+    def unpacked(times: int, least: int) -> str:
+        return f"{times} times its size, or {format_bytes(least)} if that is more"
+
+    return [
+        ["a row, or a document's text", f"{formats.MAX_ROW_CHARACTERS:,} characters"],
+        ["a row's nesting", f"{formats.MAX_NESTING} levels"],
+        ["a document or workbook", format_bytes(formats.MAX_WHOLE_BYTES)],
+        ["the same, unpacked", unpacked(formats.MAX_EXPANSION, formats._ALWAYS_UNPACKED_BYTES)],
+        [
+            "reading a PDF",
+            f"{pdf_process.SECONDS_PER_PAGE} seconds a page, "
+            f"and {format_bytes(pdf_process.MEMORY_BYTES)} of memory",
+        ],
+        ["an archive, unpacked", unpacked(unpacking.MAX_EXPANSION, unpacking.ALWAYS_ALLOWED_BYTES)],
+        ["an archive's entries", f"{unpacking.MAX_ENTRIES:,}"],
+        ["archives within archives", f"{archives.MAX_NESTING} levels"],
+    ]

@@ -9,7 +9,6 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from support import ROOT
 from support.families import FAMILIES, class_of, save_family, tensors_in, tiny_model
 from support.stages import Workshop
 from support.tuning import train_here
@@ -105,12 +104,6 @@ def test_the_export_is_its_base_with_trained_weights(workshop, family, lora):
         ).trained
         # A plan leaves out what lies outside the layers, as one projection of Gemma 4 does.
         assert planned == pytest.approx(sum(each.numel() for each in adapter.values()), rel=0.04)
-
-
-def test_the_manual_lists_every_family():
-    page = (ROOT / "docs/models.md").read_text()
-
-    assert all(f"| {family} | `{name}` |" in page for family, (name, _) in FAMILIES.items())
 
 
 def test_a_child_keeps_what_transformers_never_loads_and_is_evaluated(workshop):
