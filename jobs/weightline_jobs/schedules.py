@@ -27,7 +27,7 @@ _INPUTS_TAG = "weightline/inputs"
 _RETRIED = {"dagster/max_retries": "20", "dagster/retry_on_asset_or_op_failure": "false"}
 _MOST_RUNS_OF_A_TICK = 50
 # Only `dagster job backfill` needs a job, and each costs every load a pass over all assets.
-_MOST_JOBS = 20
+MOST_JOBS = 20
 
 
 def automation(project: Project) -> dg.Definitions:
@@ -37,7 +37,7 @@ def automation(project: Project) -> dg.Definitions:
     watched = [recipe.name for recipe, schedule in scheduled if schedule.on_change]
     partitioned = [recipe.name for recipe in recipes if recipe.partitions]
     return dg.Definitions(
-        jobs=[_backfill_job(project, name) for name in partitioned[:_MOST_JOBS]],
+        jobs=[_backfill_job(project, name) for name in partitioned[:MOST_JOBS]],
         schedules=[_schedule(project, recipe) for recipe, schedule in scheduled if schedule.cron],
         sensors=[new_data_sensor(project, watched)] if watched else [],
     )

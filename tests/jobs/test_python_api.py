@@ -60,7 +60,7 @@ def test_it_copies_a_real_model(built_lab, tmp_path):
 def test_the_example_runs_and_a_missed_gate_is_an_exception(lab, monkeypatch):
     monkeypatch.setattr("weightline_assets.metadata._plots", lambda *_: None)  # None are drawn.
     lab.recipe("demo")
-    [block] = manual.blocks("python", pages=["docs/python.md"])
+    [block] = manual.blocks("python", pages=["docs/commands.md"])
 
     exec(block.text, names := {})
 

@@ -18,5 +18,6 @@ def test_the_page_is_current_and_says_that_it_is_generated(name):
     assert committed.splitlines() == text.splitlines(), "`make reference` renews it"
 
 
-def test_every_page_has_a_generator():
-    assert {page.stem for page in FOLDER.glob("*.md")} == GENERATORS.keys()
+def test_every_page_that_says_that_it_is_generated_has_a_generator():
+    pages = (page for page in FOLDER.glob("*.md") if page.read_text("utf-8").startswith("<!--"))
+    assert {page.stem for page in pages} == GENERATORS.keys()

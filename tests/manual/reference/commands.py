@@ -16,32 +16,30 @@ _START = """\
 # Commands and flags
 
 This page lists every command with its arguments and flags, as `weightline COMMAND --help` does.
-[Using the command line](../commands.md) explains trials, progress and scripts."""
+[Work from a terminal](../commands.md) explains trials and scripts."""
 
 _GUIDES = {
     "import": "[Importing](../import.md)",
-    "doctor": "[What it checks](../commands.md#doctor)",
     "plan": "[Planning](../planning.md)",
     "preview": "[Previewing rows](../rows.md#preview-what-is-trained)",
-    "run": "[Trials](../commands.md#trials), [Dry runs](../commands.md#dry-runs), "
+    "run": "[Trials](../commands.md#try-a-change-without-editing-the-recipe), "
     "[When sources change](../recovery.md#when-sources-change)",
-    "backfill": "[Backfills](../schedules.md#backfills)",
-    "logs": "[Long runs](../store.md#long-runs)",
+    "backfill": "[Backfills](../schedules.md#build-past-months)",
     "ui": "[Dagster](../dagster.md)",
-    "chat": "[Naming a model](../commands.md#naming-a-model)",
+    "chat": "[Naming a model](../commands.md#name-a-model)",
     "serve": "[Serving](../serving.md)",
-    "get": "[Naming a model](../commands.md#naming-a-model)",
+    "get": "[Naming a model](../commands.md#name-a-model)",
     "rollback": "[Rollback](../release.md#go-back-to-the-previous-release)",
     "history": "[Earlier models](../serving.md#use-an-earlier-model)",
     "compare": "[Comparing models](../reports.md#compare-models)",
-    "show": "[Naming a model](../commands.md#naming-a-model)",
+    "show": "[Naming a model](../commands.md#name-a-model)",
     "lineage": "[Earlier models](../serving.md#use-an-earlier-model)",
-    "checkpoints": "[Retention](../store.md#retention)",
-    "du": "[What takes space](../forgetting.md#du)",
-    "gc": "[What it keeps](../store.md#gc)",
-    "prune": "[Retention](../store.md#retention)",
-    "forget": "[Forgetting](../forgetting.md#forget)",
-    "verify": "[Checking and repairing](../store.md#verify)",
+    "checkpoints": "[Freeing space](../store.md#free-space)",
+    "du": "[Freeing space](../store.md#free-space)",
+    "gc": "[Freeing space](../store.md#free-space)",
+    "prune": "[Freeing space](../store.md#free-space)",
+    "forget": "[Forgetting](../store.md#delete-a-file-and-all-that-learnt-from-it)",
+    "verify": "[Checking and repairing](../store.md#check-for-damage)",
 }
 _COMMON = ("--json", "--project")
 

@@ -13,6 +13,7 @@ from weightline_assets import SOURCES
 from weightline_assets.checks import NOT_RELEASED_TAG
 from weightline_jobs import build_definitions
 from weightline_jobs.recipe_runs import BACKFILL_TAG, RECIPE_TAG
+from weightline_jobs.schedules import MOST_JOBS
 from weightline_jobs.trial import TRIAL_TAG
 
 _START = """\
@@ -63,6 +64,7 @@ def page() -> str:
         _OTHER_ASSETS.format(sources=SOURCES),
         "## Jobs, schedules and sensors",
         table(["name", "what it does"], _automation(defs)),
+        f"Only the first {MOST_JOBS} partitioned recipes have a job, for `dagster job backfill`.",
         "## Run config",
         *_configs(defs),
         "## What a trial may set",

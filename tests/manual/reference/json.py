@@ -15,7 +15,7 @@ _START = """\
 # JSON fields
 
 With `--json`, a command prints exactly one JSON object to standard output. This page lists the
-fields of each. [Using the command line](../commands.md#scripts) shows how to use them in a script.
+fields of each. The manual shows [how a script uses them](../commands.md#use-a-result-in-a-script).
 
 - `stages[].key` is the field `key` of each item in the list `stages`.
 - `inputs.*.key` is the field `key` under each name in the mapping `inputs`.

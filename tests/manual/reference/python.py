@@ -15,8 +15,8 @@ HEAD = """\
 # Python API reference
 
 Import these names from `weightline_jobs`. They are [public](../compatibility.md), and all other
-Python names are internal. [Python API](../python.md) shows them in use. The fields of a plan's
-`estimates` are those of [`plan --json`](json.md#plan).
+Python names are internal. The manual [shows them in use](../commands.md#work-from-python).
+The fields of a plan's `estimates` are those of [`plan --json`](json.md#plan).
 """
 PUBLIC = {name: getattr(weightline_jobs, name) for name in weightline_jobs.__all__}
 WIDEST_SIGNATURE = 88

@@ -40,7 +40,7 @@ _PAGES = {
     "train.lora": {"Use less memory": "fine-tuning.md#use-less-memory"},
     "train.rewards": {"Rewards": "rewards.md"},
     "train.sandbox": {"Rewarding code": "rewards.md#reward-code-that-passes-tests"},
-    "checkpoints": {"Recovery": "recovery.md#checkpoints", "Retention": "store.md#retention"},
+    "checkpoints": {"Recovery": "recovery.md#checkpoints", "Retention": "store.md#free-space"},
     "compute": {
         "Strategies": "strategies.md",
         "Resources": "resources.md",
@@ -51,7 +51,7 @@ _PAGES = {
     "export": {"GGUF files": "serving.md", "Outside trainers": "outside-trainers.md"},
     "evaluate": {"Evaluation": "evaluation.md", "Metrics and scorers": "reference/scores.md"},
     "release": {"Release": "release.md", "Metrics for gates": "reference/scores.md#metrics"},
-    "partitions": {"Partitions and sweeps": "partitions.md"},
+    "partitions": {"Partitions": "schedules.md#train-one-model-for-each-month"},
     "schedule": {"Schedules": "schedules.md"},
 }
 

@@ -22,7 +22,6 @@ jobs run. This page lists every key of that file. [Recipe keys](recipe.md) lists
 _PAGES = {
     "Top level": {
         "The store": "store.md",
-        "Buckets": "buckets.md",
         "Tracking and notifications": "reports.md",
         "What they are sent": "reference/tracking.md",
     },
