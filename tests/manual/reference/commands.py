@@ -23,7 +23,7 @@ _GUIDES = {
     "plan": "[Planning](../planning.md)",
     "preview": "[Previewing rows](../rows.md#preview-what-is-trained)",
     "run": "[Trials](../commands.md#try-a-change-without-editing-the-recipe), "
-    "[When sources change](../recovery.md#when-sources-change)",
+    "[When sources change](../recovery.md#limits)",
     "backfill": "[Backfills](../schedules.md#build-past-months)",
     "ui": "[Dagster](../dagster.md)",
     "chat": "[Naming a model](../commands.md#name-a-model)",

@@ -27,12 +27,12 @@ _PAGES = {
     },
     "mlflow": {"Databricks": "reports.md#watch-the-curves-in-mlflow"},
     "also_track": {"Mirrors": "reports.md#watch-the-curves-in-mlflow"},
-    "clusters.NAME": {"Resources": "resources.md", "Planning": "planning.md"},
-    "clusters.NAME.gpu_specs": {"The GPUs that weightline knows": "planning.md#gpus"},
+    "clusters.NAME": {"Planning": "planning.md"},
+    "clusters.NAME.gpu_specs": {"The GPUs that weightline knows": "reference/clusters.md#gpus"},
     "kind: kubernetes": {"Kubernetes": "kubernetes.md"},
     "kind: slurm": {"SLURM": "slurm.md"},
-    "kind: docker": {"Docker": "docker.md"},
-    "kind: vertex": {"Vertex AI": "vertex.md"},
+    "kind: docker": {"Docker": "docker-and-vertex.md"},
+    "kind: vertex": {"Vertex AI": "docker-and-vertex.md"},
 }
 
 
