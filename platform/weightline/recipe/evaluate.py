@@ -111,11 +111,11 @@ class EvaluationTask(Section):
     sheet: SheetName | None = Field(None, exclude_if=is_unset)
     """The sheet to read, if a workbook has several. Not for `lm_eval`."""
     shots: NonNegativeInt | None = None
-    """How many solved items come before each question. They are drawn from the items within
-    `limit`, so a limit changes them too. Not for `answer` or `bits_per_byte`.
+    """How many solved items come before each question. Not for `answer` or `bits_per_byte`.
 
-    Under a chat template, `lm_eval` gives them as earlier turns. Default: 0; for `lm_eval`, the
-    task's own number.
+    Under a chat template, `lm_eval` gives them as earlier turns. The other types draw them from the
+    items within `limit`, so a limit changes them too. Default: 0; for `lm_eval`, the task's own
+    number.
     """
     delimiter: str = " "
     """For `multiple_choice`, `schema` and `language_modeling`: the text between a question and its
