@@ -145,3 +145,8 @@ def test_links_lead_to_files_and_headings(page):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), path
         assert not anchor or anchor in anchors(str(target)), f"{path}#{anchor}"
+
+
+def test_the_pages_by_task_stay_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= 20_000

@@ -1,4 +1,4 @@
-"""Types the README's quick start, and then the manual's commands, into one new project."""
+"""Types the manual's commands into the project of `make demo`. test_tutorials.py has the rest."""
 
 import datetime
 import re
@@ -17,40 +17,21 @@ from weightline_jobs.cli.commands import app
 
 LEFT_OUT = {
     "ui": "it serves until it is stopped; test_ui.py drives it",
-    "chat demo__lr_0p001__depth_4": "that sweep takes four trainings",
-    "run NAME --data-fraction 0.01": "one more training; test_run.py has trials",
-    "run demo --set train.learning_rate=3e-3 --data-fraction 0.1": "the same",
-    "backfill news --from 2026-01-01 --to 2026-03-01": "three more processes; see test_backfill.py",
-    "plan distill": "it asks the hub for the model and the data",
+    "serve support": "the same; see test_serve.py",
+    "run demo --set train.learning_rate=3e-3 --data-fraction 0.1": "test_run.py has trials",
+    "rollback support": "it takes two releases; see test_releasing.py",
     "get first /tmp/first": "it is typed in a pod; test_deployment.py follows that page",
-    "serve demo --port 8000": "it serves until it is stopped; see test_serve.py",
-    "serve demo --alias champion": "the same",
-    "run small": "it needs the hub and llama.cpp; see test_gguf.py",
-    "get small/gguf files": "the same",
-    "get base@500 early": "it takes a training of 1,000 steps; see test_more_steps.py",
-    "chat base@500": "the same",
-    "compare base@500 base@1000 base": "the same",
-    "compare base@500 base": "the same",
-    "lineage --file data/faq.csv": "one more training; see test_history.py",
-    "forget data/tickets.csv --dry-run": "one more training; see test_forget.py",
-    "forget data/tickets.csv": "the same",
-    "forget demo --yes": "later pages use the demo; see test_forget.py",
 }
-SHOWN_KEY = "6f1c"
-TRL_CONFIG = "model_name_or_path: a/model\ndataset_name: a/chats\nper_device_train_batch_size: 2\n"
-ACCELERATE_CONFIG = (
-    "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}\nnum_processes: 8\n"
-)
+PAGES = [page for page in manual.PAGES if re.fullmatch(r"docs/(?!tutorial)[\w-]+\.md", page)]
+SHOWN_KEY = "2b26"
+AXOLOTL_CONFIG = "base_model: a/model\ndatasets: [{path: a/chats, type: chat_template}]\n"
 
 
 def commands_of(page):
     for block in manual.command_blocks([page]):
         for words in manual.shell_commands(block):
-            arguments = manual.weightline_arguments(words)
-            if words[0] == "cd":
-                yield words
-            elif arguments and shlex.join(arguments) not in LEFT_OUT:
-                yield ["weightline", *arguments]
+            if arguments := manual.weightline_arguments(words):
+                yield arguments
 
 
 @pytest.fixture
@@ -60,10 +41,9 @@ def terminal(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
     def enter(words):
-        if words[0] == "cd":
-            return monkeypatch.chdir(words[1])
-        monkeypatch.setattr(sys, "argv", words)  # `--detach` starts the same command again.
-        done = CliRunner().invoke(app, words[1:], input="def add(a, b):\n")
+        # `--detach` starts the same command again.
+        monkeypatch.setattr(sys, "argv", ["weightline", *words])
+        done = CliRunner().invoke(app, words)
         assert done.exit_code == 0, f"{shlex.join(words)}\n{done.output}\n{done.exception!r}"
         return done
 
@@ -74,7 +54,7 @@ def terminal(tmp_path, monkeypatch):
 def write_what_the_manual_names(lab):
     """Its recipes all come to the demo's model, so they build their reports and train nothing."""
     demo = {"extends": "demo"}
-    for name in ("base", "tuned", "short", "shakespeare", "math", "NAME"):
+    for name in ("base", "tuned", "sft"):
         lab.recipe(name, demo)
     lab.recipe("support", demo, release={})
     lab.recipe("rates", demo, sweep={"train.learning_rate": [5e-3]})
@@ -84,8 +64,7 @@ def write_what_the_manual_names(lab):
     for year in range(2026, datetime.date.today().year + 2):
         for month in range(1, 13):
             (lab.root / f"months/{year}-{month:02}-01").symlink_to(lab.root / "demo-data")
-    lab.write("open-r1/recipes/OpenR1-Distill-7B/sft/config_distill.yaml", TRL_CONFIG)
-    lab.write("open-r1/recipes/accelerate_configs/zero3.yaml", ACCELERATE_CONFIG)
+    lab.write("axolotl.yml", AXOLOTL_CONFIG)
 
 
 def clusters_of(page):
@@ -104,39 +83,39 @@ def load_the_released_model(lab):
         mlflow.set_tracking_uri(None)
 
 
+def test_what_is_left_out_is_in_the_manual():
+    assert LEFT_OUT.keys() <= {shlex.join(words) for page in PAGES for words in commands_of(page)}
+
+
 @pytest.mark.slow
-def test_the_quick_start_and_the_manual_run_as_written(terminal, capsys):
-    said = {}
-    for words in commands_of("README.md"):
-        said[shlex.join(words)] = terminal(words)
-        if words[0] == "cd":  # The one liberty: a tenth of the steps saves a minute.
-            demo = Path("recipes/demo.yaml").resolve()
-            demo.write_text(demo.read_text().replace("max_steps: 400", "max_steps: 40"))
-    assert "bits per byte" in said["weightline run demo"].stderr
-    assert said["weightline chat demo -p 'def add('"].stdout.strip()
+def test_the_demo_and_the_manual_run_as_written(terminal, capsys, monkeypatch):
+    terminal(["init", "my-lab"])
+    monkeypatch.chdir("my-lab")
+    demo = Path("recipes/demo.yaml").resolve()
+    # The one liberty: a tenth of the steps saves a minute.
+    demo.write_text(demo.read_text().replace("max_steps: 400", "max_steps: 40"))
+    assert "bits per byte" in terminal(["run", "demo"]).stderr
+    assert terminal(["chat", "demo", "-p", "def add("]).stdout.strip()
 
-    lab = Lab(Path.cwd())
+    lab, said = Lab(Path.cwd()), {}
     write_what_the_manual_names(lab)
-    terminal(["weightline", "run", "shakespeare"])
-    terminal(["weightline", "run", "support"])
-    key = terminal(["weightline", "history", "support"]).stdout.split()[0]
-    for compared in ("tuned", "short", "rates__lr_0p005", "monthly --partition 2026-02-01"):
-        terminal(["weightline", "run", *compared.split(), "--until", "evaluation"])
+    terminal(["run", "support"])
+    key = terminal(["history", "support"]).stdout.split()[0]
 
-    for page in (page for page in manual.PAGES if Path(page).parent == Path("docs")):
+    for page in PAGES:
         for words in commands_of(page):
             is_local = "--cluster" not in words or "local" in words
-            if is_local or "--dry-run" in words:
+            if shlex.join(words) not in LEFT_OUT and (is_local or "--dry-run" in words):
                 clusters = clusters_of(page) or clusters_of("docs/kubernetes.md")
                 lab.settings(clusters={} if is_local else clusters)
                 typed = [key if word == SHOWN_KEY else word for word in words]
                 said[shlex.join(words)] = terminal(typed)
     assert len(said) >= 30
-    assert "bits_per_byte" in said["weightline compare base tuned"].stdout
+    assert "bits_per_byte" in said[f"compare support --key {SHOWN_KEY}"].stdout
     assert "<html" in (lab.root / "out/report.html").read_text()
 
     lab.settings()
     demo.write_text(demo.read_text() + "release: {}\n")
-    terminal(["weightline", "run", "demo"])
+    terminal(["run", "demo"])
     load_the_released_model(lab)
     assert re.search(r"^ROMEO:.", capsys.readouterr().out, flags=re.MULTILINE | re.DOTALL)
