@@ -6,6 +6,10 @@ from pathlib import Path
 
 import dagster as dg
 
+# MLflow would import it in a thread of the tracker's. While it is half imported, any query that
+# Dagster makes in another thread fails.
+import sqlalchemy.orm  # noqa: F401
+
 from weightline.base.errors import Cancelled, EmptyPartition, WeightlineError
 from weightline.base.interrupts import ctrl_c
 from weightline.engine.materialize import Materialized, Materializer

@@ -131,3 +131,15 @@ def test_the_link_to_a_report_serves_that_page_alone(lab, monkeypatch):
         ]:
             with pytest.raises(urllib.error.HTTPError, match=str(status)):
                 urllib.request.urlopen(urllib.request.Request(url, headers={"Host": host}))
+
+
+def test_loading_mlflow_beside_a_step_neither_breaks_its_queries_nor_warns():
+    code = (
+        "import sys, warnings, weightline_assets.steps\n"
+        "warnings.warn('SOCKS support in urllib3 requires optional dependencies')\n"
+        "print('sqlalchemy.orm.exc' in sys.modules)"
+    )
+
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+    assert (done.stdout, done.stderr) == ("True\n", "")

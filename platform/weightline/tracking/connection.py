@@ -6,6 +6,7 @@ import re
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -47,6 +48,9 @@ _CONFIGURING = threading.Lock()
 _patient_callers = 0
 # Alembic keeps the connection that it migrates in a global, which two threads would share.
 _MIGRATING = threading.Lock()
+
+# requests hides this while it is imported, but another thread's `catch_warnings` can undo that.
+warnings.filterwarnings("ignore", "SOCKS support in urllib3")
 
 
 def is_sqlite(uri: str) -> bool:
