@@ -25,6 +25,7 @@ from weightline.recipe.compute import AUTO_STRATEGY
 from weightline.recipe.gpus import GPUS
 from weightline.recipe.overrides import Overrides
 from weightline.recipe.recipe import Recipe
+from weightline.runtime.pruning import newest_checkpoint
 from weightline.runtime.spending import format_money
 from weightline.tracking.connection import without_credentials
 from weightline_jobs.cli import options
@@ -148,10 +149,13 @@ def _plan(resolver: Resolver, name: str, until: str | None) -> list[Decision]:
 
 
 def _with_its_start(decision: Decision) -> Decision:
-    """Says whether a training of a new length goes on from an earlier one."""
+    """Says whether a training goes on from its checkpoint, or from one of another length."""
     training = decision.resolved if decision.stage.trains and not decision.manifest else None
     if found := training and continuation_of(decision.resolver, training):
         return dataclasses.replace(decision, reason=f"{decision.reason}; {found.words}")
+    if saved := training and newest_checkpoint(decision.resolver.store, training.key):
+        reason = f"unfinished; goes on from its checkpoint of step {saved.step:,}"
+        return dataclasses.replace(decision, reason=reason)
     return decision
 
 

@@ -267,7 +267,8 @@ def changed_values(old: Any, new: Any, name: str = "") -> Iterator[str]:
     elif old != new and name in REASONS and new is not None:
         yield REASONS[name]
     elif old != new:
-        yield f"{name}: {_brief(old)} → {_brief(new)}"
+        was, now = _brief(old), _brief(new)
+        yield f"{name} changed" if was == now else f"{name}: {was} → {now}"
 
 
 def _brief(value: Any) -> str:

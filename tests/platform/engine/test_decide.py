@@ -4,9 +4,10 @@ import pytest
 
 from support.outside import run_of
 from support.pretending import Pretending, interrupt, pretend
+from support.team import Member
 from weightline.base.errors import InputError
 from weightline.engine.dry_run import DryRun
-from weightline.engine.plan import decide, decide_all
+from weightline.engine.plan import changed_values, decide, decide_all
 from weightline.engine.resolver import Resolver
 from weightline.engine.trainings import Trainings
 from weightline.job.observer import Observer
@@ -53,6 +54,20 @@ def test_what_the_store_has_is_reused_by_any_recipe(lab):
 
     assert (own.status, own.reason, own.manifest) == ("reused", "up to date", weights)
     assert (shared.status, shared.reason, shared.key) == ("reused", "shared with tiny", own.key)
+
+
+def test_plan_says_that_an_interrupted_training_goes_on(lab):
+    interrupt(lab)
+
+    weights = Member(lab.root).ask("plan", "tiny", "--until", "weights")["stages"][-1]
+
+    assert weights["reason"] == "unfinished; goes on from its checkpoint of step 5"
+
+
+def test_long_values_that_begin_alike_are_not_shown_as_if_they_were_equal():
+    old, new = ({"checks": ["x" * 50, end]} for end in (1, 2))
+
+    assert list(changed_values(old, new)) == ["checks changed"]
 
 
 def test_an_edit_gives_the_reason_the_place_and_the_task(lab):
