@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from weightline.engine.descendants import learnt_from
+from weightline.engine.identity import namesake_notes
 from weightline.engine.model_history import history as read_history
 from weightline.engine.model_summary import Model
 from weightline.engine.partitions import label
@@ -37,10 +38,13 @@ def history(
     A model is marked "no export" if its run ended with the weights, and "removed" if gc took its
     files. An unfinished training is not listed.
     """
-    models = [each.model for each in read_history(options.open_project(folder), recipe, partition)]
+    project = options.open_project(folder)
+    models = [each.model for each in read_history(project, recipe, partition)]
     if as_json:
         return print_json({"models": list(map(_as_json, models))})
     if not models:
+        for note in namesake_notes(project.store, recipe, project.settings.project):
+            say(note)
         return say(f"{recipe} has no model yet. Run `{options.command_line('run', recipe)}`.")
     for model in models:
         print(_heading(model))

@@ -10,17 +10,13 @@ import typer
 
 from weightline.base.errors import InputError, StoreUnavailable
 from weightline.base.units import format_bytes, parse_duration
+from weightline.engine.current_training import resolvers_of, training_key
 from weightline.engine.graph import build_order
 from weightline.engine.plan import make_plan
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
 from weightline.engine.retention.collect import Collected
-from weightline.engine.retention.pruner import (
-    add_policy,
-    project_claims,
-    resolvers_of,
-    training_key,
-)
+from weightline.engine.retention.pruner import add_policy, project_claims
 from weightline.engine.retention.superseded import Superseded, clean, clean_superseded
 from weightline.engine.retention.verify import Verifier, repair
 from weightline.recipe.overrides import Overrides
@@ -49,9 +45,9 @@ Unowned = Annotated[
     bool,
     typer.Option(
         "--unowned",
-        help="With --superseded, treat what weightline 0.1.0 recorded, which names no project, "
-        "as this project's. It only matters for a store outside `.weightline/`, which "
-        "others may share.",
+        help="With --superseded, also remove what other clones of this project last used, and "
+        "what weightline 0.1.0 recorded, which names no project. It only matters for a store "
+        "outside `.weightline/`, which others may share.",
     ),
 ]
 
@@ -311,7 +307,10 @@ def _newest_key(resolver: Resolver, recipe: str) -> str | None:
 def _counts_unowned(project: Project, superseded: bool, unowned: bool) -> bool:
     if unowned and not superseded:
         raise InputError("--unowned only widens --superseded. Give both.")
-    return unowned or project.store.is_private
+    unowned |= project.store.is_private
+    if superseded and Superseded(project, unowned).of_other_clones:
+        say("What other clones of this project last used is kept. To remove it, add --unowned.")
+    return unowned
 
 
 def _beyond(removed: Sequence[Removal], everything: Sequence[Removal]) -> list[Removal]:

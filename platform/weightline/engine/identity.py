@@ -36,6 +36,22 @@ def project_name(root: Path, home: Path, store: Store, written: str | None) -> s
     return written or remembered or _only_user(home, store) or _derived_name(root)
 
 
+def clone_name(root: Path) -> str:
+    """Outside git the host does not count, since each of a deployment's pods has another."""
+    return fingerprint([socket.gethostname() if _is_in_git(root) else "", str(root)])[:10]
+
+
+def namesake_notes(store: Store, recipe: str, written: str | None) -> list[str]:
+    """For a recipe with no history, since a clone may have been taken for a new project."""
+    others = set() if written else set(store.storage.children(PROJECTS)) - {store.owner.name}
+    return [
+        f"The project {other} has a recipe {recipe} in this store too, with its own "
+        f"history. To act as that project, add `project: {other}` to weightline.yaml."
+        for other in sorted(others)
+        if store.storage.children(f"{PROJECTS}/{other}/recipes/{recipe}")
+    ]
+
+
 def _only_user(home: Path, store: Store) -> str | None:
     """All of `.weightline` but the store may be deleted."""
     known = store.storage.children(PROJECTS) if store.lies_in(home) else []
@@ -54,8 +70,12 @@ def _derived_name(root: Path) -> str:
     return "-".join([*words, fingerprint(place)[:10]])
 
 
+def _is_in_git(root: Path) -> bool:
+    return any((folder / ".git").exists() for folder in (root, *root.parents))
+
+
 def _git(root: Path, *arguments: str) -> str:
-    if any((folder / ".git").exists() for folder in (root, *root.parents)):
+    if _is_in_git(root):
         with contextlib.suppress(OSError):
             done = subprocess.run(["git", *arguments], cwd=root, capture_output=True)
             return done.stdout.decode(errors="replace").strip()

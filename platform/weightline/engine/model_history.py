@@ -12,6 +12,7 @@ from datetime import datetime
 
 from weightline.base.errors import InputError, suggest
 from weightline.base.hashing import fingerprint
+from weightline.engine.current_training import current_training, resolvers_of
 from weightline.engine.model_summary import Model, Released
 from weightline.engine.plan import changed_files, changed_values
 from weightline.engine.project import Project
@@ -80,7 +81,8 @@ def history(project: Project, name: str, partition: str | None = None) -> list[R
     known = {*recorded, *project.recipe_names()}
     if not names and not any(name in (each, each.partition(SEPARATOR)[0]) for each in known):
         raise InputError(f"there is no recipe {name}. {suggest(name, known)}")
-    models = sorted((each for recipe in names for each in models_of(store, recipe)), key=_when)
+    found = (_current_here(project, models_of(store, recipe)) for recipe in names)
+    models = sorted((each for some in found for each in some), key=_when)
     if partition is None:
         return models
     partitions = {each.model.partition for each in models if each.model.partition}
@@ -88,6 +90,26 @@ def history(project: Project, name: str, partition: str | None = None) -> list[R
         hint = suggest(partition, partitions) if partitions else "Leave out --partition."
         raise InputError(f"{name} has no model for partition {partition}. {hint}")
     return [each for each in models if each.model.partition == partition]
+
+
+def _current_here(project: Project, models: list[Recorded]) -> list[Recorded]:
+    """The last run of the recipe may have been that of a clone in which it differs."""
+    if not (models and project.store.owner.clone):
+        return models
+    name, stage = models[0].model.recipe, training_stage().name
+    for resolver in resolvers_of(project, name):
+        place = resolver.overrides.partition, False
+        own = [each for each in models if (each.model.partition, each.model.trial) == place]
+        key = current_training(resolver, name) if len(own) > 1 else None
+        written = [each for each in own if key and each.model.keys.get(stage) == key]
+        if written and not any(each.model.current or each.model.removed for each in written):
+            models = [
+                replace(each, model=replace(each.model, current=each is written[-1]))
+                if each in own
+                else each
+                for each in models
+            ]
+    return models
 
 
 def note_models(store: Store) -> None:

@@ -11,7 +11,7 @@ from typing import Self
 
 from weightline.base.errors import InputError, raise_together, suggest
 from weightline.base.paths import starting_at
-from weightline.engine.identity import project_name
+from weightline.engine.identity import clone_name, project_name
 from weightline.engine.settings import Settings
 from weightline.ml.objectives import OBJECTIVES
 from weightline.recipe.document import Document, read_document
@@ -72,7 +72,8 @@ class Project:
             location = os.path.normpath(starting_at(self.root, location))
         store = Store(location, self.settings.storage_options)
         name = project_name(self.root, self.home, store, self.settings.project)
-        store.owner = Owner(name, self.home)
+        clone = None if store.lies_in(self.home) else clone_name(self.root)
+        store.owner = Owner(name, self.home, clone)
         return store
 
     @property
@@ -85,7 +86,11 @@ class Project:
 
     @property
     def experiment(self) -> str:
-        return self.settings.mlflow.experiment or self.root.name
+        """Clones agree on it, whatever their folders are called."""
+        if written := self.settings.mlflow.experiment:
+            return written
+        membership = self.store.membership()
+        return (membership and membership.folder_name) or self.root.name
 
     def registered_name(self, recipe: str) -> str:
         """Of the recipe's model in MLflow. Unity Catalog keeps names in lower case."""

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from weightline.base.errors import InputError
 from weightline.engine.continuation import trainings_that_share
+from weightline.engine.current_training import current_training
 from weightline.engine.materialize import Materializer
 from weightline.engine.partitions import label
 from weightline.engine.plan import decide_by_key
 from weightline.engine.resolver import ResolvedStage, Resolver
-from weightline.engine.retention.pruner import current_training
 from weightline.job.observer import Observer
 from weightline.job.saved_weights import publish_saved_weights, saved_weights, training_key_of
 from weightline.job.stage import StageRef

@@ -29,7 +29,7 @@ class MlflowNames(Section):
     experiment: Annotated[str, Field(min_length=1, max_length=500)] | None = None
     """The name of the MLflow experiment. On Databricks it is a path in the workspace, whose folder
     must exist. Without a leading `/`, that path starts at `/Users/YOU/`. Default: the name of the
-    project's folder."""
+    project's folder. Clones that share a store take that of the first to use it."""
     models_in: Annotated[str, AfterValidator(_catalog_and_schema)] | None = None
     """On Databricks, the catalog and schema of Unity Catalog that get the releases, as in
     `main.language_models`. A recipe with `release` needs it there. Other servers ignore it.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from weightline.engine.continuation import continuation_of, take_over
+from weightline.engine.identity import namesake_notes
 from weightline.engine.parallel import training_slot
 from weightline.engine.resolver import ResolvedStage, Resolver
 from weightline.engine.retention.pruner import pruning, record_claims
@@ -15,7 +16,6 @@ from weightline.runtime.spending import CostLimit
 from weightline.runtime.supervisor import Supervisor
 from weightline.stages import stage_named, training_stage
 from weightline.store.manifest import Manifest
-from weightline.store.store import PROJECTS
 from weightline.tracking.connection import connect
 from weightline.tracking.tracker import WAIT_SECONDS, Tracker
 
@@ -113,14 +113,7 @@ class Trainings:
         return self._tracker
 
     def _mention_namesakes(self, ref: StageRef, observer: Observer) -> None:
-        """Once, since a clone that is taken for a new project begins with no history."""
-        project, store, name = self._resolver.project, self._resolver.store, ref.recipe
-        if project.settings.project or self._resolver.history.orders(self._resolver.slot(ref)):
-            return
-        others = set(store.storage.children(PROJECTS)) - {store.owner.name}
-        for other in sorted(others):
-            if store.storage.children(f"{PROJECTS}/{other}/recipes/{name}"):
-                observer.note(
-                    f"The project {other} has a recipe {name} in this store too, with its own "
-                    f"history. To act as that project, add `project: {other}` to weightline.yaml."
-                )
+        project, history = self._resolver.project, self._resolver.history
+        if not history.orders(self._resolver.slot(ref)):
+            for note in namesake_notes(project.store, ref.recipe, project.settings.project):
+                observer.note(note)

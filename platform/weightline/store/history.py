@@ -34,6 +34,8 @@ class Entry(Record):
     folder: str
     settings: dict[str, Any] = {}
     """The recipe's keys that led here, where the artifact's parameters don't show them."""
+    clone: str | None = None
+    """Which of the project's folders got it. `History` fills that in."""
     at: datetime = Field(default_factory=now)
 
 
@@ -45,6 +47,7 @@ class Order(Record):
     fingerprint: str
     """Of the recipe, so that an interrupted training can tell whether it was edited."""
     corpus: Input | None = None
+    clone: str | None = None
     at: datetime = Field(default_factory=now)
 
 
@@ -114,21 +117,25 @@ class History:
                     store.write(path, names.model_copy(update={"sha256": kept}))
 
     def append(self, entry: Entry) -> None:
-        """Record an entry, unless it is the current one already."""
-        own = self._store.own(entry.slot.prefix)
+        """Record an entry, unless it is the current one already, and this clone's."""
+        own, clone = self._store.own(entry.slot.prefix), self._store.owner.clone
         while True:
             paths = self._entry_paths(entry.slot)
             number = max(paths, default=0)
             # An inherited one is recorded again, so that no other project can let go of it.
             is_own = paths.get(number, "").startswith(own)
             current = self._store.read(paths[number], Entry) if is_own else None
+            new = entry.model_copy(update={"clone": clone})
             if current and (current.artifact, current.settings) == (entry.artifact, entry.settings):
-                return
+                if clone in (None, current.clone):
+                    return
+                new = current.model_copy(update={"clone": clone})  # Files are late by its time.
             # Numbered, not dated: the clocks of two machines may disagree.
-            if self._store.create(f"{own}/{number + 1:06}.json", entry):
+            if self._store.create(f"{own}/{number + 1:06}.json", new):
                 return
 
     def place(self, order: Order) -> None:
+        order = order.model_copy(update={"clone": self._store.owner.clone})
         self._store.write(self._store.own(order_path(order.slot, order.key)), order)
 
     def order(self, slot: Slot, key: str) -> Order | None:
@@ -146,6 +153,16 @@ class History:
         }
         orders = in_parallel(lambda path: self._store.read(path, Order), wanted.values())
         return sorted(filter(None, orders), key=lambda order: order.at)
+
+    def last_of_other_clones(self, recipe: str) -> set[str]:
+        """The keys that each of them last got and last ordered, which it may still ask for."""
+        got = {(e.clone, e.slot): e.artifact.key for e in self.all_entries(recipe)}
+        ordered = {(order.clone, order.slot): order.key for order in self.orders(recipe)}
+        return {
+            key
+            for (clone, slot), key in [*got.items(), *ordered.items()]
+            if clone not in (None, self._store.owner.clone) and not slot.trial
+        }
 
     def recipes(self) -> list[str]:
         return self._children("recipes")

@@ -37,6 +37,8 @@ class Membership(Record):
 
     inherits: bool
     """Whether the records of format 1, which name no project, may be this one's."""
+    folder_name: str | None = None
+    """That of the clone which came first, if the store can be shared."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Owner:
     name: str = "unnamed"
     home: Path | None = None
     """The project's `.weightline` folder."""
+    clone: str | None = None
+    """Tells this folder from the project's others. None if the store is the folder's own."""
 
     @property
     def is_new(self) -> bool:
@@ -103,9 +107,15 @@ class Store:
         """Before a project writes. An older release's `gc` would not see what it needs."""
         if self.read("store.json", _Format) != _Format():
             self.write("store.json", _Format())
-        if self.read(self.own("project.json"), Membership) is None:
-            self.create(self.own("project.json"), Membership(inherits=not self.owner.is_new))
+        if self.membership() is None:
+            owner = self.owner
+            name = owner.home.parent.name if owner.home and owner.clone else None
+            membership = Membership(inherits=not owner.is_new, folder_name=name)
+            self.create(self.own("project.json"), membership)
         self.owner.remember()
+
+    def membership(self) -> Membership | None:
+        return self.read(self.own("project.json"), Membership)
 
     def lies_in(self, folder: Path) -> bool:
         return self.storage.on_disk and Path(self.storage.url).is_relative_to(folder)
@@ -131,7 +141,7 @@ class Store:
         """Nothing is written there any more, so one look is enough."""
         if not (recipes := self.storage.children("recipes")):
             return {}
-        membership = self.read(self.own("project.json"), Membership)
+        membership = self.membership()
         if not (membership.inherits if membership else not self.owner.is_new):
             return {}
         return {"recipes": recipes, "releases": self.storage.children("releases")}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from weightline.base.errors import InputError, StoreUnavailable
+from weightline.engine.current_training import current_training, resolvers_of
 from weightline.engine.graph import build_order
 from weightline.engine.model_history import note_models
 from weightline.engine.plan import decide_all
@@ -22,9 +23,7 @@ from weightline.engine.retention.collect import (
 from weightline.engine.retention.pruner import (
     WantedStep,
     add_policy,
-    current_training,
     project_claims,
-    resolvers_of,
     steps_wanted_by_recipes,
 )
 from weightline.recipe.sweep import SEPARATOR
@@ -35,7 +34,8 @@ from weightline.store.history import Entry, History, Order, Slot
 class Superseded:
     """It looks only at recipes that the project has and can read: others may be on a branch.
 
-    `unowned` says that the records of format 1, which name no project, are this one's.
+    It leaves what another clone last used, whose recipes may differ, and the records of format 1,
+    which name no project. `unowned` says that those may go too.
     """
 
     def __init__(self, project: Project, unowned: bool = False) -> None:
@@ -44,6 +44,11 @@ class Superseded:
         self._wanted_steps, self._unreadable = steps_wanted_by_recipes(project)
         self._names = [name for name in project.recipe_names() if name not in self._unreadable]
         self.as_written = functools.cache(self._as_written)
+
+    @functools.cached_property
+    def of_other_clones(self) -> set[str]:
+        names = [] if self._unowned else self._names
+        return set().union(*map(self._history.last_of_other_clones, names))
 
     def adopted_trials(self) -> set[str]:
         """What the recipes with trials give now: a trial's values may have been written in."""
@@ -58,7 +63,7 @@ class Superseded:
         """End the earlier policies and pins on these trainings. Return those that had any."""
         changed, resolver = set(), Resolver(self._project)
         owners = (self._store.owner.name, None) if self._unowned else (self._store.owner.name,)
-        for key in (keys := set(keys)):
+        for key in (keys := set(keys) - self.of_other_clones):
             for path, policy in claims.policies_of(key).items():
                 is_own = policy.project in owners and policy.recipe in self._names
                 if is_own and policy.checkpoints != resolver.recipe(policy.recipe).checkpoints:
@@ -81,7 +86,7 @@ class Superseded:
             entries = read_all(self._store, set().union(*entry_paths(paths)), Entry)
             current = {e.slot: e for e in map(self._history.current, _slots(entries)) if e}
             newest = {order.slot: order.key for order in self._history.orders(name)}
-            kept = {*in_use, *self.as_written(name), *newest.values()}
+            kept = {*in_use, *self.as_written(name), *newest.values(), *self.of_other_clones}
             kept |= {entry.artifact.key for entry in current.values()}
             found |= {path: e for path, e in entries.items() if e.artifact.key not in kept}
             orders = read_all(self._store, filter(is_training_order, paths), Order)

@@ -15,6 +15,7 @@ from weightline.engine.lineage import current_artifact
 from weightline.engine.retention.verify import Verifier
 from weightline.stages.releasing.record import read_ledger
 from weightline.store.history import CancellationWatch
+from weightline_jobs.cli.history import history
 
 CHILD = {"data": {"files": "data/*.txt"}, "train": {"max_steps": 5, "max_length": 32}}
 NOW = ("--older-than", "0s")
@@ -176,6 +177,47 @@ def test_a_project_keeps_its_history_when_it_is_moved_or_loses_its_state(team):
     lab.run()
     lab.root = lab.root.rename(lab.root.with_name("moved"))
     assert current_artifact(lab.project.store, "tiny", "weights") == built["weights"]
+
+
+def test_a_clone_is_told_of_the_project_that_it_may_belong_to(team, capsys):
+    first, clone = team.member("first"), team.member("clone")
+    first.run(until="weights")
+
+    history("tiny", folder=clone.root)
+
+    assert f"add `project: {first.project.store.owner.name}`" in capsys.readouterr().err
+
+
+def test_clones_share_an_experiment_whatever_their_folders_are_called(team):
+    first, second = (team.member(name, project="bot") for name in ("first", "second"))
+    for lab in (first, second):
+        lab.run(until="corpus")
+
+    assert first.project.experiment == second.project.experiment == "first"
+    assert team.member("other").project.experiment == "other"
+
+
+@pytest.mark.parametrize("bens_rate", [0.01, 0.03])
+def test_a_clone_that_has_diverged_keeps_its_model_and_checkpoints(team, bens_rate):
+    ann, ben = (team.member(name, project="bot") for name in ("ann", "ben"))
+    ben.recipe(train={"learning_rate": bens_rate}, checkpoints={"keep_every": 10, "keep_last": 1})
+    ben.recipe("child", CHILD, model={"from": "recipe:tiny@15"})
+    bens = ben.run()
+    for rate in (0.01, 0.04, 0.02):
+        ann.recipe(train={"learning_rate": rate}, checkpoints={"keep_last": 1})
+        anns = ann.run()
+
+    ann.ask("prune", "--superseded")
+    gc(ann, "--superseded")
+
+    assert is_stored(ben, *bens.values()) and steps(ben, bens) == [10, 15, 20]
+    assert len(ben.project.store.storage.children("artifacts/weights")) == 2
+    for lab, built in ((ann, anns), (ben, bens)):
+        current = [each for each in lab.ask("history", "tiny")["models"] if each["current"]]
+        assert [each["key"] for each in current] == [built["hf_export"].key]
+
+    gc(ann, "--superseded", "--unowned")
+    assert is_stored(ann, *anns.values()) and not is_stored(ben, bens["weights"])
 
 
 class Wants:
