@@ -24,7 +24,13 @@ LEFT_OUT = {
 }
 PAGES = [page for page in manual.PAGES if re.fullmatch(r"docs/(?!tutorial)[\w-]+\.md", page)]
 SHOWN_KEY = "2b26"
-AXOLOTL_CONFIG = "base_model: a/model\ndatasets: [{path: a/chats, type: chat_template}]\n"
+AXOLOTL_CONFIG = """\
+base_model: a/model
+datasets: [{path: a/chats, type: chat_template}]
+learning_rate: 2e-4
+micro_batch_size: 2
+gradient_accumulation_steps: 4
+"""
 
 
 def commands_of(page):
