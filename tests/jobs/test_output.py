@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
 from weightline_jobs.cli.commands import app
 from weightline_jobs.cli.output import summary_of_metrics
+from weightline_jobs.cli.run import scores_before_and_after
 
 
 def test_a_summary_names_a_few_tasks_and_gives_many_as_core():
@@ -28,3 +31,19 @@ def test_a_summary_gives_each_gguf_file_with_its_size():
     metrics = {"q8_0.bytes": 145_000_000, "q8_0.kl_divergence": 0.001, "q2_k.bytes": 188_000_000}
 
     assert summary_of_metrics(metrics) == "q8_0 145 MB, q2_k 188 MB"
+
+
+def test_scores_before_and_after_are_of_the_same_text_and_in_the_same_units():
+    old = {"quiz.accuracy": 0.25, "bits_per_byte": 3, "validation_loss": 9}
+    new = {"quiz.accuracy": 0.75, "bits_per_byte": 1, "validation_loss": 8, "teacher_kl": 0.5}
+    store = SimpleNamespace(find=lambda manifest: manifest)
+    inputs = {"evaluation": SimpleNamespace(metrics=new)}
+    report = SimpleNamespace(inputs=inputs)
+    assert scores_before_and_after(store, report) is None
+
+    inputs["parent"] = SimpleNamespace(metrics=old, details={"beside": {"bits_per_byte": 2}})
+
+    assert scores_before_and_after(store, report).splitlines() == [
+        "Before training: 3.000 bits per byte, quiz 25.0%",
+        "After training:  2.000 bits per byte, quiz 75.0%",
+    ]

@@ -206,6 +206,15 @@ def test_a_recipe_goes_on_from_another_and_its_lineage_needs_only_the_store(lab)
     assert all(name in lineage for name in ("data/a.txt", "more.txt", "tiny/weights"))
 
 
+def test_a_missed_gate_suggests_no_run_before_something_has_changed(lab):
+    lab.recipe(release={"require": {"bits_per_byte": "<= 0.001"}})
+
+    advice, _, commands = lab.cli("run", "tiny", code=1).stderr.partition("Next:")
+
+    assert "loosen the gate at recipes/tiny.yaml" in advice
+    assert commands.split() == ["weightline", "chat", "tiny", "weightline", "ui"]
+
+
 def test_chat_continues_each_line_even_if_the_recipe_has_since_got_a_typo(lab):
     [sample] = Member(lab.root).ask("show", "tiny/evaluation")["details"]["samples"]
     lab.recipe(modle={})

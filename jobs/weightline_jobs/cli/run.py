@@ -8,17 +8,20 @@ from weightline.base.errors import GateMissed, InputError, raise_together
 from weightline.engine.project import Project
 from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
+from weightline.ml.evaluate.metrics import PER_TOKEN, scores_beside
 from weightline.ml.evaluate.sample_text import prompt_and_completion
 from weightline.ml.models.heads import head_of
 from weightline.recipe.overrides import Overrides
 from weightline.stages import stage_named
 from weightline.stages.releasing.record import rollback_notice
 from weightline.store.history import CancellationWatch
+from weightline.store.manifest import Manifest
+from weightline.store.store import Store
 from weightline_jobs.cli import options
 from weightline_jobs.cli.detach import detach, inherited_cancellations
 from weightline_jobs.cli.dry_run import DryRunJson, print_dry_run
 from weightline_jobs.cli.json_fields import Failure, Sometimes
-from weightline_jobs.cli.output import print_json, printable, say
+from weightline_jobs.cli.output import print_json, printable, say, summary_of_metrics
 from weightline_jobs.cli.running import BuiltStage, Ending, Run, Skips, warn_of_unset_secrets
 from weightline_jobs.cli.sweeping import run_sweep
 
@@ -164,11 +167,14 @@ def _say_how_it_went(run: Run, ending: Ending) -> None:
             say(f"\nReport: {page}")
         if not resolver.store.storage.on_disk:
             commands.append(("get", f"{name}/report", f"{name}-report"))
+        if scores := scores_before_and_after(resolver.store, report):
+            say(f"\n{scores}")
     writes = head_of(resolver.recipe(name)) == "causal_lm"
     if refused:
         place = resolver.recipe(name).place("release")
-        say(f"\nImprove the model, or loosen the gate at {place}. A new gate needs no training.")
-        commands += [*[("chat", name)] * writes, ("run", name)]
+        say(f"\nImprove the data or the training, or loosen the gate at {place}.")
+        say("Then run the recipe again. A new gate alone needs no training.")
+        commands += [("chat", name)] * writes
     elif export:
         commands += [*[("chat", name), ("serve", name)] * writes, ("get", name, f"{name}-model")]
     elif run.until is None and (weights := resolver.provided(name, "weights")):  # It has no export.
@@ -177,6 +183,22 @@ def _say_how_it_went(run: Run, ending: Ending) -> None:
         commands += [("show", str(last.ref)), ("run", name)]
     written = Overrides(partition=resolver.overrides.partition)
     _say_next([*commands, ("ui",)], resolver.overrides if resolver.is_trial(name) else written)
+
+
+def scores_before_and_after(store: Store, report: Manifest) -> str | None:
+    """None for a training from random weights, which has no parent to score."""
+    if "parent" not in report.inputs:
+        return None
+    parent, own = (store.find(report.inputs[role]) for role in ("parent", "evaluation"))
+    if not (parent and own):
+        return None
+    after = scores_beside(own, parent)
+    # A loss is per token, and the parent's tokens may be others.
+    shared = [name for name in after if name in parent.metrics and name != PER_TOKEN]
+    was, now = (
+        summary_of_metrics({n: each[n] for n in shared}) for each in (parent.metrics, after)
+    )
+    return f"Before training: {was}\nAfter training:  {now}" if was else None
 
 
 def _say_next(commands: list[tuple[str, ...]], overrides: Overrides | None = None) -> None:
