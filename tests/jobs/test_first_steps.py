@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from weightline.base.errors import InputError
 from weightline_jobs.cli.commands import app
+from weightline_jobs.cli.options import invocation
 
 
 @pytest.fixture
@@ -28,7 +29,10 @@ def test_a_recipe_may_be_named_by_its_file(weightline, command, file):
     [
         ("run ../other/recipes/tiny.yaml", "Write tiny, and name another project with --project"),
         ("run tiny/weights", "Write tiny; .* --until weights"),
-        ("get recipes/tiny.yaml out", "tiny/hf_export is not built yet"),
+        ("get recipes/tiny.yaml out", "^the model of tiny is not built yet"),
+        ("show tiny/dataset", "^tiny/dataset is not built yet"),
+        ("plan tiny train.max_steps=3", "write --set train.max_steps=VALUE"),
+        ("plan tiny other", "^other: .* Name one recipe"),
         ("compare recipes/tiny.yaml", "^tiny has no model yet"),
         ("plan tiny --set max_steps=3", r"--set: max_steps .* Did you mean train.max_steps\?"),
         ("plan tiny --set model=gpt2", "Write model: {from: …}"),
@@ -38,6 +42,31 @@ def test_a_recipe_may_be_named_by_its_file(weightline, command, file):
 def test_a_slip_is_answered_with_what_to_type(weightline, line, message):
     with pytest.raises(InputError, match=message):
         weightline(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "ending"),
+    [
+        ("train tiny", "Use `weightline run`."),
+        ("stats", "Did you mean 'status'?"),
+        ("run", "Name a recipe. Choose from tiny."),
+        ("logs --project . --follow", "Name a recipe. Choose from tiny."),
+        ("import", "Missing argument 'FILE'."),
+        ("run tiny --learning_rate 1", "as in: -- --learning_rate 3e-4"),
+        ("run tiny --dryrun", "(Possible options: --dry-run)"),
+        ("status --learning_rate 1", "No such option: --learning_rate"),
+    ],
+)
+def test_a_wrong_use_is_answered_with_the_right_one(weightline, monkeypatch, line, ending):
+    monkeypatch.setattr(invocation, "project", None)
+
+    assert weightline(line).rstrip().endswith(ending)
+
+
+def test_help_gives_defaults_in_words(weightline):
+    said = " ".join(weightline("chat --help").split())
+
+    assert "that a reply may have. Default: `200`. --temperature" in said
 
 
 def test_status_goes_on_past_a_recipe_whose_hub_is_out_of_reach(weightline, empty_lab, monkeypatch):

@@ -60,8 +60,8 @@ app = typer.Typer(
     help="Train language models from short recipes.\n\n"
     "A recipe is a file, recipes/NAME.yaml, that describes one model. It is built in stages, "
     "whose results are kept in the project's store and reused. "
-    "`weightline COMMAND --help` explains a command.",
-    epilog="To begin: weightline init my-lab && cd my-lab && weightline run demo",
+    "`weightline COMMAND --help` explains a command.\n\n"
+    "To begin: weightline init my-lab && cd my-lab && weightline run demo",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

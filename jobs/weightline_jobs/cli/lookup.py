@@ -19,6 +19,7 @@ from weightline.engine.resolver import Resolver
 from weightline.job.stage import StageRef
 from weightline.recipe.model import name_and_step
 from weightline.recipe.overrides import Overrides
+from weightline.stages import stage_named
 from weightline.store.cache import FileCache
 from weightline.store.disk import unwritable
 from weightline.store.manifest import Manifest
@@ -150,6 +151,8 @@ def look_up(project: Project, ref: StageRef, overrides: Overrides) -> Found:
         return Found(ref, planned.manifest, overrides, is_stale=False)
     command = command_line("run", ref.recipe, overrides=overrides)
     if last is None:
-        raise InputError(f"{name} is not built yet. Run `{command}`.")
+        is_model = stage_named(ref.stage).provides == "hf_export"
+        missing = f"the model of {label(ref.recipe, partition)}" if is_model else name
+        raise InputError(f"{missing} is not built yet. Run `{command}`.")
     say(f"warning: {name} is stale ({planned.reason}). `{command}` brings it up to date.")
     return Found(ref, last, overrides, is_stale=True)

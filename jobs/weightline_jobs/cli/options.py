@@ -156,7 +156,7 @@ TrainerArguments = Annotated[
     typer.Argument(
         metavar="-- TRAINER_ARGUMENTS",
         help="Everything after `--` sets keys of `train`: `-- --seed 7` means `--set "
-        "train.seed=7`. An outside trainer gets these words as you typed them.",
+        "train.seed=7`. With `train.command`, that command gets these words as you typed them.",
     ),
 ]
 AsJson = Annotated[

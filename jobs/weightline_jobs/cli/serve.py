@@ -59,11 +59,11 @@ def serve(
 
     It answers chat and completion requests at 127.0.0.1 until you press Ctrl-C. There is no login.
 
-    An answer ends with the model's context. On transformers' server, it ends after 1,024 tokens
-    unless the request has max_tokens, and frequency_penalty acts as a repetition penalty of 1 plus
-    its value. Without a temperature, the model's generation_config.json decides whether it samples.
-    A field that the server can't honour, such as n above 1, logprobs or response_format, is
-    refused.
+    An answer is cut off when the model's context is full. On transformers' server, it also ends
+    after 1,024 tokens unless the request has max_tokens, and frequency_penalty acts as a repetition
+    penalty of 1 plus its value. Without a temperature, the model's generation_config.json decides
+    whether it samples. A field that the server can't honour, such as n above 1, logprobs or
+    response_format, is refused.
     """
     from weightline.ml.serving.guard import HOST
 

@@ -36,14 +36,14 @@ _STOP_SECONDS = 30
 
 def ui(
     port: Annotated[
-        int, typer.Option(min=1, max=65535, metavar="PORT", help="The port of the Dagster UI.")
+        int, typer.Option(min=1, max=65535, metavar="N", help="The port of the Dagster UI.")
     ] = 3000,
     mlflow_port: Annotated[
         int | None,
         typer.Option(
             min=1,
             max=65535,
-            metavar="PORT",
+            metavar="N",
             help="The port of the MLflow UI. Default: 5000, or a free one if that is taken.",
         ),
     ] = None,

@@ -78,10 +78,12 @@ class Overrides:
         words = list(self.trainer_arguments)
         while words:
             flag, equals, text = words.pop(0).partition("=")
+            if equals and not flag.startswith("-"):
+                raise InputError(f"{flag}: to change a recipe's key, write --set {flag}=VALUE.")
             if not flag.startswith("--"):
                 raise InputError(
-                    f"{flag}: is not expected here. Trainer arguments follow `--`, "
-                    "as in: -- --learning_rate 3e-4"
+                    f"{flag}: is not expected here. Name one recipe. Trainer arguments follow "
+                    "`--`, as in: -- --learning_rate 3e-4"
                 )
             if not equals:
                 text = words.pop(0) if words and not words[0].startswith("--") else "true"

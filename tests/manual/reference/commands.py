@@ -8,7 +8,7 @@ from typer.main import get_command
 from manual.reference.key_tables import anchor
 from manual.reference.markdown import table
 from weightline_jobs.cli.commands import app
-from weightline_jobs.cli.help_layout import EXIT_CODES
+from weightline_jobs.cli.help_layout import EXIT_CODES, meaning_of
 
 _START = """\
 <!-- Generated from the commands in jobs/weightline_jobs/cli/ by `make reference`. -->
@@ -89,11 +89,7 @@ def _row(parameter):
     else:
         value = "" if parameter.is_flag else f" {parameter.metavar}"
         name = ", ".join(f"`{flag}{value}`" for flag in parameter.opts)
-    meaning = _marked(parameter.help)
-    if parameter.default is not None and parameter.default is not False:
-        meaning += f" Default: `{parameter.default}`."
-    is_required_flag = parameter.required and parameter.param_type_name != "argument"
-    return [name, meaning + " Required." * is_required_flag]
+    return [name, _marked(meaning_of(parameter))]
 
 
 def _marked(text):
