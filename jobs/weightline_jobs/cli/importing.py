@@ -11,6 +11,7 @@ import typer
 from weightline.base.errors import InputError
 from weightline.recipe.recipe_files import RECIPE_SUFFIXES
 from weightline_jobs.cli import options
+from weightline_jobs.cli.init import make_empty_project
 from weightline_jobs.cli.output import print_json, say
 
 if TYPE_CHECKING:
@@ -27,13 +28,14 @@ def import_(
         ),
     ],
     name: Annotated[
-        str,
+        str | None,
         typer.Option(
             "--name",
             metavar="NAME",
-            help="The new recipe's name. It is written to recipes/NAME.yaml.",
+            help="The new recipe's name. It is written to recipes/NAME.yaml. Default: the name "
+            "of FILE.",
         ),
-    ],
+    ] = None,
     accelerate: Annotated[
         Path | None,
         typer.Option(
@@ -80,7 +82,8 @@ def import_(
 ) -> None:
     """Turn another tool's training config into a recipe.
 
-    It lists what became of each key, and which keys need a decision from you.
+    It lists what became of each key, and which keys need a decision from you. Outside a
+    project, it makes one of the current folder.
     """
     from weightline.engine.importers import import_file
     from weightline.engine.importers.draft import Choices
@@ -91,7 +94,14 @@ def import_(
         transform_text,
     )
 
-    root = options.open_project(folder).root
+    try:
+        root, is_project = options.open_project(folder).root, True
+    except InputError:
+        if options.invocation.project:  # It may be misspelt.
+            raise
+        root, is_project = Path.cwd(), False
+    if name is None:
+        name = re.sub(r"[^\w-]+", "-", file.stem).strip("-")[:100] or "imported"
     path = _recipe_path(root, name, force)
     if gpus and accelerate:
         raise InputError("--gpus and --accelerate both count the GPUs. Give one of them.")
@@ -99,11 +109,14 @@ def import_(
     draft = import_file(file, choices)
     if path.exists() and any(path.samefile(each) for each in (file, accelerate) if each):
         raise InputError(f"recipes/{path.name}: is the file being imported. Choose another --name.")
+    if draft.functions and (root / choices.transform_file).exists() and not force:
+        raise InputError(
+            f"{choices.transform_file}: exists. Choose another --name, or give --force."
+        )
+    if not is_project:
+        make_empty_project(root)
+        say(f"Made a project in {root}.")
     if draft.functions:
-        if (root / choices.transform_file).exists() and not force:
-            raise InputError(
-                f"{choices.transform_file}: exists. Choose another --name, or give --force."
-            )
         _write(root / choices.transform_file, transform_text(draft))
     _write(path, recipe_text(draft))
 

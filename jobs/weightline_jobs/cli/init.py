@@ -1,10 +1,11 @@
 """`weightline init`."""
 
+import contextlib
 import json
 import os
 import shlex
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -101,25 +102,13 @@ def init(
     alone. In an existing project, `init` only renews the schemas that give editors completion, and
     refuses a template.
     """
-    is_new, home = not os.path.lexists(folder / "weightline.yaml"), folder / ".weightline"
-    has_no_past = is_new and not os.path.lexists(home) and not os.path.lexists(folder / "recipes")
-    try:
+    is_new = _is_new(folder)
+    with _writing_to(folder):
         if template is not None:
             files = _template_files(template, folder, is_new)
         else:
             files = _schemas() | (_missing(_with_text("demo"), folder) if is_new else {})
-        if is_new:  # Last, so that an `init` that failed midway can be repeated.
-            files |= _missing(_common_files(), folder)
-        for path, data in files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_bytes(data)
-        if has_no_past:
-            make_home(home)
-            (home / NEW_PROJECT_FILE).touch()
-    except OSError as error:
-        raise InputError(
-            f"{folder}: can't be written: {error.strerror}. Choose another folder."
-        ) from None
+        files = _write(files, folder)
 
     if not is_new:
         say(f"{folder.resolve()} is a project already. Renewed only its schemas.")
@@ -131,6 +120,40 @@ def init(
         say(f"\nThe comments in recipes/{template}.yaml say what to change for your own data.")
     if as_json:
         print_json({"project": str(folder.resolve()), "files": sorted(files)})
+
+
+def make_empty_project(folder: Path) -> None:
+    with _writing_to(folder):
+        _write(_schemas(), folder)
+
+
+def _is_new(folder: Path) -> bool:
+    return not os.path.lexists(folder / "weightline.yaml")
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"{folder}: can't be written: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def _write(files: _Files, folder: Path) -> _Files:
+    """Also what every new project has. It returns all that it wrote."""
+    is_new, home = _is_new(folder), folder / ".weightline"
+    has_no_past = is_new and not os.path.lexists(home) and not os.path.lexists(folder / "recipes")
+    if is_new:  # Last, so that an `init` that failed midway can be repeated.
+        files = files | _missing(_common_files(), folder)
+    for path, data in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(data)
+    if has_no_past:
+        make_home(home)
+        (home / NEW_PROJECT_FILE).touch()
+    return files
 
 
 def _template_files(name: str, folder: Path, is_new: bool) -> _Files:

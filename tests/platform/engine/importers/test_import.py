@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -252,6 +253,20 @@ def test_what_cannot_be_imported_is_refused_and_nothing_is_written(imports, sour
 
     assert "SECRET" not in str(refusal.value)
     assert not list(imports.written.parent.iterdir())
+
+
+def test_a_config_alone_is_enough_to_start_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("bad.yml").write_text("[]")
+    Path("My grpo (1.5B).yml").write_text(yaml.safe_dump(OPEN_R1_GRPO))
+
+    for words in (["bad.yml"], ["My grpo (1.5B).yml", "--project", "typo"]):
+        assert isinstance(CliRunner().invoke(app, ["import", *words]).exception, InputError)
+    assert len(list(tmp_path.iterdir())) == 2
+    CliRunner().invoke(app, ["import", "My grpo (1.5B).yml"], catch_exceptions=False)
+
+    assert Project.find().recipe("My-grpo-1-5B").train.objective == "grpo"
+    assert Path("weightline.yaml").exists() and len(list(Path("recipes").iterdir())) == 1
 
 
 def test_no_file_is_replaced_unasked(imports):
