@@ -70,8 +70,8 @@ class Model(Section):
     attn_implementation: str | None = None
     """How attention is computed: `eager`, `sdpa`, `flex_attention`, `flash_attention_2`,
     `flash_attention_3`, `flash_attention_4`, or the name of a kernel on the hub. If it names a
-    FlashAttention that is not installed, a kernel from the hub may run in its place. Default:
-    `sdpa`, if the model has it."""
+    FlashAttention that is not installed, a kernel from the hub may run in its place. A CPU uses the
+    default in place of any FlashAttention. Default: `sdpa`, if the model has it."""
     trust_remote_code: bool = False
     """Lets the Python code that comes with a pretrained model run. It also applies to
     `train.teacher`."""

@@ -112,6 +112,7 @@ class DatasetStage(Stage[DatasetParams]):
             examples = example_params(recipe, row_format.purpose(recipe), length)
             options["template"] = f"{recipe.place('data.chat_template')}: data.chat_template"
             options["default_length"] = recipe.train.max_length is None
+            options["plain_prompts"] = recipe.data.plain_prompts
         data, corpus, store = recipe.data, inputs["corpus"], context.store
         params = DatasetParams(
             selection=Selection.of(recipe.data),

@@ -22,6 +22,7 @@ from weightline.ml.train.earlier_release import (
     needs_other_targets,
     was_resumed_in_part,
 )
+from weightline.ml.train.optimizer_libraries import optimizer_requirements
 from weightline.ml.train.settings import (
     MUON_STRATEGIES,
     TrainingOptions,
@@ -116,6 +117,7 @@ class Weights(Stage[TrainingParams]):
 
     def requirements(self, recipe: Recipe) -> Iterator[Requirement]:
         yield from four_bit_requirements(recipe)
+        yield from optimizer_requirements(recipe.train.trainer_arguments.get("optim"))
         if recipe.train.trainer_arguments.get("use_liger_kernel"):
             yield Requirement.extra("liger", "train.use_liger_kernel", "liger_kernel")
         yield from _objective_of(recipe).requirements(recipe)

@@ -143,3 +143,19 @@ def test_what_is_there_passes_and_what_two_stages_lack_is_named_once():
         StageFailed, match=r"^the workers lack absent_library, which a key needs\.[^\n]*$"
     ):
         require_on_worker([own, own.model_copy(update={"later_stage": "hf_export"})])
+
+
+@pytest.mark.parametrize(
+    ("optim", "modules"),
+    [
+        ("adamw_torch", []),
+        ("paged_adamw_32bit", ["bitsandbytes"]),
+        ("adamw_torch_8bit", ["torchao"]),
+    ],
+)
+def test_a_training_needs_its_optimizers_library(lab, optim, modules):
+    lab.recipe(train={"optim": optim})
+
+    needed = stage_named("weights").requirements(lab.project.recipe("tiny"))
+
+    assert [module for each in needed for module in each.modules] == modules

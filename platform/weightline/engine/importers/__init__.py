@@ -11,6 +11,7 @@ from weightline.engine.importers import axolotl, llama_factory, megatron, trl, z
 from weightline.engine.importers.draft import Choices, Draft, Format
 from weightline.engine.importers.megatron import read_toml
 from weightline.engine.project import Project
+from weightline.ml.train.optimizer_libraries import optimizer_requirements
 from weightline.recipe.document import Document
 from weightline.recipe.recipe import Recipe
 
@@ -26,6 +27,9 @@ def import_file(path: Path, choices: Choices) -> Draft:
     draft.close()
     # With the input's places, a bad value is reported at the line where it can be corrected.
     Project(path.parent).parse(path.stem, Document(str(path), draft.values, draft.places))
+    for each in optimizer_requirements(draft.get("train.optim")):
+        if missing := each.missing():
+            draft.ask("train.optim", f"It needs {missing[0]}, which is not installed. {each.fix}")
     return draft
 
 

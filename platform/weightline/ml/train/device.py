@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import TrainerCallback
 from transformers.utils import is_torch_tf32_available
 
-from weightline.job.build_context import RankInfo
+from weightline.job.build_context import BuildContext, RankInfo
 from weightline.ml.train.settings import TrainingOptions, TrainingParams
 from weightline.ml.train.workload import trains_loaded_weights
 
@@ -33,6 +33,17 @@ def use_device(
         "dataloader_pin_memory": True,
         "accelerator_config": {"non_blocking": True},
     }
+
+
+def without_gpu_kernels(params: TrainingParams, work: BuildContext) -> TrainingParams:
+    """FlashAttention changes only the speed, so a recipe for GPUs can be tried on a CPU."""
+    attention = params.loading.attn_implementation or ""
+    if work.rank_info.uses_gpus or not attention.startswith("flash_attention"):
+        return params
+    if work.rank_info.rank == 0:
+        work.report.note(f"{attention} is for GPUs, so this training uses the default attention.")
+    loading = params.loading.model_copy(update={"attn_implementation": None})
+    return params.model_copy(update={"loading": loading})
 
 
 def cpu_has_bf16() -> bool:

@@ -22,7 +22,7 @@ from weightline.ml.train.callbacks.divergence import DivergenceCheck
 from weightline.ml.train.callbacks.going_on import EarlierCurves, EndingAtOnce, NoStepLeft
 from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.callbacks.validation import Validation
-from weightline.ml.train.device import MasterWeights
+from weightline.ml.train.device import MasterWeights, without_gpu_kernels
 from weightline.ml.train.earlier_release import MASTER_WEIGHTS_MARK
 from weightline.ml.train.lora import add_dropout, expose_head_bias, train_only_token_rows
 from weightline.ml.train.muon import make_muon
@@ -48,6 +48,7 @@ def train(
     params: TrainingParams, options: TrainingOptions, work: BuildContext, objective: Trainable
 ) -> Metrics:
     """Every rank runs this."""
+    params = without_gpu_kernels(params, work)
     arguments = start_strategy(params, options, work) | _trainer_arguments(params, options, work)
     setup = Setup(objective, params, options, arguments, work)
     trainer = _prepared_trainer(setup)
@@ -122,6 +123,8 @@ def _trainer_arguments(
     """Our defaults, then the recipe's keys, then those that the loop depends on."""
     share = params.global_batch_size // work.rank_info.world_size
     given = params.arguments | options.arguments
+    if not work.rank_info.uses_gpus:  # It has no bearing on a CPU, but the trainer would refuse it.
+        given.pop("tf32", None)
     # TRL would turn it on, which trades a third of the speed for memory that may not be needed.
     recompute = {} if "gradient_checkpointing" in given else {"activation_checkpointing": False}
     return {
@@ -154,6 +157,11 @@ def _prepared_trainer(setup: Setup) -> Any:
         trainer = setup.objective.make_trainer(setup)
         add_dropout(trainer, params.lora)
     except (ValueError, ImportError) as error:
+        if isinstance(error, ImportError) and "FlashAttention" in str(error):
+            raise InputError(
+                f"model.attn_implementation is {params.loading.attn_implementation}, which the "
+                f"workers can't run. Install it there, or remove the key. {error}"
+            ) from error
         raise InputError(
             f"{setup.options.place}: train is refused by the trainer: {error}"
         ) from error

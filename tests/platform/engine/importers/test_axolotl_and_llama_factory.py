@@ -3,6 +3,7 @@
 import copy
 import json
 import runpy
+import sys
 
 import pytest
 import yaml
@@ -452,3 +453,16 @@ def test_the_command_writes_no_secret_and_replaces_no_code_unasked(imports, conf
 
     assert "Wrote recipes/b.yaml and recipes/b.py" in done.output
     assert "hunter2" not in done.output + code.read_text() + code.with_suffix(".yaml").read_text()
+
+
+def test_an_optimizer_whose_library_is_missing_is_left_to_decide(imports, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+
+    imports(AXOLOTL | {"optimizer": "adamw_torch"})
+    assert "train.optim" not in imports.keys("decide")
+    imports(AXOLOTL | {"optimizer": "adamw_bnb_8bit"})
+    assert "train.optim: It needs bitsandbytes" in recipe_text(imports.draft)
+
+
+def test_alpacas_wording_is_marked_as_plain_on_purpose(imports):
+    assert imports(with_set(type="alpaca"))("data.plain_prompts")

@@ -55,6 +55,8 @@ def import_data(keys: Keys, sets: list[Keys], choices: Choices, objective: str) 
     has_turns = any(each != "plain" for each in layouts)
     if has_turns:
         _template(keys, sets, layouts, choices)
+    if "plain" in layouts and objective != "pretrain":
+        keys.draft.default("data.plain_prompts", True, "Plain text gets no chat template.")
     for each in (keys, *sets):
         each.drop(f"{_TEMPLATE_KEYS} chat_template_kwargs", "No row is laid out by it.")
     keys.drop("default_system_message", "It reached only the saved template, and no row.")
@@ -141,8 +143,6 @@ def _template(keys: Keys, sets: list[Keys], layouts: list[Layout], choices: Choi
         )
     if owners:
         keys.map("chat_template_kwargs", "data.chat_template_kwargs")
-    if "plain" in layouts:
-        keys.draft.default("data.plain_prompts", True, "Some data sets have their own wording.")
 
 
 def _template_name(keys: Keys) -> str:

@@ -209,7 +209,8 @@ class _Assembly:
             if counts["dropped"] and counts["dropped"] / read > limit:
                 raise InputError(
                     f"{names}: {counts['dropped']:,} of {read:,} rows are dropped, more than "
-                    f"data.max_dropped ({limit:g}) allows. Correct them, or raise it.{reasons}"
+                    f"data.max_dropped ({limit:g}) allows. Remove the causes below, or raise it "
+                    f"to train without these rows.{reasons}"
                 )
             if counts["cut"] > limit * read:
                 length = self._params.max_length
@@ -308,9 +309,8 @@ class _Assembly:
                 f"{self._first_place[False]} is plain text, but {self._first_place[True]} is a "
                 "conversation. Only conversations get the chat template."
             )
-        if not conversational and (
-            params.system_prompt or params.chat_template or self._template[0]
-        ):
+        is_for_chat = params.system_prompt or params.chat_template or self._template[0]
+        if is_for_chat and not conversational and not self._work.options.get("plain_prompts"):
             yield (
                 "The rows are plain text, so no chat template or system prompt is used. To make "
                 "conversations of them, name their parts in data.columns: {question: …, answer: …}."

@@ -7,6 +7,7 @@ from typing import Any
 from weightline.base.errors import InputError, raise_together
 from weightline.job.task import Layout, Task
 from weightline.ml.models.probe import PROBE_FILE
+from weightline.ml.train.optimizer_libraries import is_of_bitsandbytes
 from weightline.ml.train.settings import AutoBounds, micro_batch_size
 from weightline.ml.train.strategies.deepspeed_file import AUTO, BATCH_KEYS, DeepSpeedFile
 from weightline.ml.train.workload import recomputes
@@ -16,7 +17,6 @@ from weightline.store.checkpoints import COPIED, Checkpoint, Checkpoints
 from weightline.store.store import Store
 
 _CHECKPOINTING = re.compile(r"(activation|gradient)_checkpointing(_kwargs)?")
-_BITSANDBYTES_OPTIMIZER = re.compile(r"^paged_|^lion_|bnb|(?<!torch)_8bit")
 _QUANTIZED_OPTIMIZER = re.compile(r"[48]bit")
 _GPU_OPTIMIZERS = ("lamb", "onebitadam", "onebitlamb", "zerooneadam")
 _GPU_FEATURES = ("zero_quantized_weights", "zero_quantized_gradients")
@@ -123,7 +123,7 @@ class Strategy:
 
 def fsdp_can_run(optimizer: str | None) -> bool:
     """The kernels of bitsandbytes take no sharded tensors."""
-    return not _BITSANDBYTES_OPTIMIZER.search(optimizer or "")
+    return not is_of_bitsandbytes(optimizer)
 
 
 def auto_strategies(nodes: int, processes_per_node: int, can_shard: bool) -> list[str]:

@@ -264,3 +264,13 @@ def test_preview_shows_every_source_of_a_mixture(workshop, train):
     assert [each["source"] for each in shown] == [0, 1, 2]
     for example, name in zip(shown, ("apple", "berry", "cocoa"), strict=True):
         assert name in str(example["sequences"])
+
+
+def test_plain_rows_beside_a_template_get_a_warning_unless_the_recipe_asks_for_them(workshop):
+    rows = [{"text": f"Row {number}"} for number in range(3)]
+    built = [
+        build_rows(workshop, rows, {"chat_template": TEMPLATE, "plain_prompts": plain})
+        for plain in (False, True)
+    ]
+
+    assert ["plain text" in str(each.manifest.details["warnings"]) for each in built] == [1, 0]
