@@ -98,15 +98,17 @@ class EvaluationTask(Section):
     """
     files: Strings = []
     """The files that hold the task's rows, in UTF-8: a local path, folder or glob, or a list of
-    them. In a CSV cell, write a list as `["yes", "no"]` or `['yes', 'no']`.
+    them. Without it, an `answer` task asks the rows that `data.validation` or
+    `data.validation_files` holds out. In a CSV cell, write a list as `["yes", "no"]` or
+    `['yes', 'no']`.
 
     For `answer`, a row may have any shape that training takes, except bare `text`. The expected
     answer is the row's answer, the chosen one of a pair, or the assistant's last turn. For
     `tool_call`, it is the last turn with calls, if there is one. A row that is marked as bad is
     skipped. Only `judge` and your own scorer take a question without an answer.
 
-    Only `lm_eval` can do without files. There they are a folder in the project, with the YAML, code
-    and data of a task of your own. Paths in that YAML start at the project's folder.
+    For `lm_eval`, it is needed only for a task of your own. It then names a folder in the project,
+    with the task's YAML, code and data. Paths in that YAML start at the project's folder.
     """
     sheet: SheetName | None = Field(None, exclude_if=is_unset)
     """The sheet to read, if a workbook has several. Not for `lm_eval`."""
@@ -184,7 +186,7 @@ class EvaluationTask(Section):
         )
         if self.type == "answer":
             problems |= self._answer_problems()
-        if not self.files and self.type != "lm_eval":
+        if not self.files and self.type not in ("lm_eval", "answer"):
             problems["files"] = "is missing. Name the file that holds the task."
         if problems:
             raise KeyProblems(problems)

@@ -42,13 +42,13 @@ def problems(recipe: Recipe) -> Iterator[str]:
             yield str(error)
     if key := next((key for key, _ in _asked(recipe, "decontaminate")), ""):
         try:
-            tasks = _tasks(recipe)
+            tasks, unchecked = _tasks(recipe), unchecked_tasks(recipe)
         except InputError as error:
             yield str(error)
             return
         if not tasks:
             fault = "can't read the items of an lm_eval task"
-            fault = fault if recipe.evaluate.tasks else "has nothing to look for"
+            fault = fault if unchecked else "has nothing to look for"
             yield recipe.problem(key, f"{fault}. Add files to evaluate.tasks, or remove it.")
 
 
@@ -148,15 +148,19 @@ def _require_function_of_a_row(recipe: Recipe, key: str, function: str) -> None:
 
 
 def _tasks(recipe: Recipe) -> dict[str, LocalTask]:
-    """The harness finds its items only as it runs."""
+    """Those with files of items. The harness finds its items only as it runs."""
     tasks = tasks_of(recipe) if any(_asked(recipe, "decontaminate")) else {}
-    return {name: task for name, task in tasks.items() if task.params.type != "lm_eval"}
+    return {name: task for name, task in tasks.items() if task.paths and not _is_harness(task)}
 
 
 def unchecked_tasks(recipe: Recipe) -> list[str]:
     """Those that `decontaminate` is asked to look for, and can't."""
     asked = tasks_of(recipe) if any(_asked(recipe, "decontaminate")) else {}
-    return sorted(asked.keys() - _tasks(recipe).keys())
+    return sorted(name for name, task in asked.items() if _is_harness(task))
+
+
+def _is_harness(task: LocalTask) -> bool:
+    return task.params.type == "lm_eval"
 
 
 def _for_reading(task: TaskParams) -> TaskParams:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from weightline.base.errors import InputError, raise_together, require_extra
+from weightline.base.hashing import fingerprint
 from weightline.base.progress import working
 from weightline.job.build_context import BuildContext
 from weightline.job.needs import GB, GPU_PROCESS_BYTES, TORCH_BYTES, Needs, Scale, cores_for
@@ -133,6 +134,9 @@ class Evaluation(Stage[EvaluationParams]):
             if task.paths
         }
         of_tasks = {name: task.params for name, task in tasks.items()}
+        for name in (name for name, task in tasks.items() if task.asks_held_out_rows):
+            held_out = {"held_out": _held_out_key(inputs["dataset"])}
+            of_tasks[name] = of_tasks[name].model_copy(update=held_out)
         for name in _with_own_scorers(recipe):
             code = scorer_code(recipe, name)
             files = attachments[scorer_role(name)] = code.pin(context.local_files)
@@ -211,7 +215,9 @@ class Evaluation(Stage[EvaluationParams]):
             work = replace(work, rank_info=place)
             tasks = params.tasks or {}
             questions = {
-                name: _questions(name, task, task_files(name, work))
+                name: _held_out_questions(name, task, work)
+                if task.held_out
+                else _questions(name, task, task_files(name, work))
                 for name, task in tasks.items()
                 if task.type == "answer"
             }
@@ -302,6 +308,24 @@ def _questions(name: str, task: TaskParams, files: TaskFiles) -> list["Question"
     return read_questions(name, task, files, question_formats())
 
 
+def _held_out_key(dataset: Manifest) -> str:
+    """Its digest would not do: a held-out row is asked whole, even if it is too long to be kept."""
+    return fingerprint([dataset.inputs["corpus"].digest, dataset.params["selection"]])[:16]
+
+
+@working("reading the held-out rows")
+def _held_out_questions(name: str, task: TaskParams, work: BuildContext) -> list["Question"]:
+    from weightline.ml.data.chat.build import sources_of
+    from weightline.ml.evaluate.questions import held_out_questions
+
+    dataset = work.inputs["dataset"]
+    row_format = row_format_of(dataset.manifest)
+    assert row_format
+    warn = (lambda _: None) if work.rank_info.rank else work.report.warn
+    sources = sources_of(dataset, row_format, work)
+    return held_out_questions(name, task, sources, question_formats(), warn)
+
+
 def content_problems(recipe: Recipe, tasks: Mapping[str, LocalTask]) -> Iterator[str]:
     """Reads every row, so that a bad one does not wait for the training to end."""
     from weightline.ml.evaluate.items import doubles_spaces, read_items, read_texts
@@ -315,7 +339,7 @@ def content_problems(recipe: Recipe, tasks: Mapping[str, LocalTask]) -> Iterator
                         f"scored after two, which few models predict. Set evaluate.tasks.{name}."
                         f"delimiter to {json.dumps(task.params.delimiter[:-1])}."
                     )
-            elif task.params.type == "answer":
+            elif task.params.type == "answer" and not task.asks_held_out_rows:
                 questions = _questions(name, task.params, task.files())
                 if name in _with_own_scorers(recipe):
                     needed = scorer_code(recipe, name).columns((), ARGUMENTS)

@@ -20,6 +20,8 @@ A [gate](recipe.md#release) can use any of these names that the recipe's evaluat
 | metric | better | meaning |
 | --- | --- | --- |
 | `TASK.accuracy` | higher | The mean score, from 0 to 1, of the task that you called `TASK`. |
+| `TASK.call_accuracy` | higher | With `score: tool_call`: the accuracy on the items that expect \
+a call. Gate on it too, since a model that never calls is right on all the other items. |
 | `TASK.bits_per_byte` | lower | The score of a task of type `bits_per_byte`. |
 | `TASK.METRIC` | as the task declares | One of the `metrics` of an `lm_eval` task. |
 | `validation_loss` | lower | The mean loss on the held-out data, in nats for each token. |

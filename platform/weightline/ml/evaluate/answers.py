@@ -17,7 +17,7 @@ from weightline.ml.data.chat.example import Unusable
 from weightline.ml.data.own_function import OwnFunction
 from weightline.ml.evaluate.generation import generate_all
 from weightline.ml.evaluate.judge import Judge, Verdict
-from weightline.ml.evaluate.metrics import mean_of
+from weightline.ml.evaluate.metrics import CALL_ACCURACY, mean_of
 from weightline.ml.evaluate.own_scorer import own_score
 from weightline.ml.evaluate.prompts import Prompts
 from weightline.ml.evaluate.questions import Question
@@ -67,7 +67,12 @@ def score_answers(
     counts["there is no verdict, so the item is not in the score"] = facts["unread"]
     for fault, count in (+counts).items():
         work.report.warn(f"For {count:,} of {len(questions):,} items of {name}, {fault}.")
-    return mean_of("accuracy", scores), facts
+    metrics = mean_of("accuracy", scores)
+    if task.score == "tool_call":  # A model that never calls is right on all the other items.
+        due = [v.score or 0 for q, v in zip(questions, verdicts, strict=True) if q.expects_a_call]
+        metrics |= mean_of(CALL_ACCURACY, due)
+        facts["calls"] = len(due)
+    return metrics, facts
 
 
 def _answers(

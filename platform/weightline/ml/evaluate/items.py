@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from weightline.base.errors import InputError
@@ -15,6 +15,7 @@ from weightline.ml.data.readers.formats import TEXT_COLUMNS, Row, is_text, name_
 from weightline.ml.data.readers.rows import find_column, read_documents, read_rows
 from weightline.ml.data.readers.text import read_text
 from weightline.ml.evaluate.tasks import TaskFiles, TaskParams, attachment_role
+from weightline.store.manifest import StoredFile
 
 _ORDER_SEED, _SHOTS_SEED = 1337, 1234
 _FIELDS = {
@@ -28,6 +29,12 @@ class Item(NamedTuple):
     options: list[tuple[str, str]]
     """Each candidate's context and answer."""
     gold: int = 0
+
+
+def stored_task_files(name: str, work: BuildContext) -> Mapping[str, StoredFile]:
+    """By their paths. A task that asks the held-out rows has none."""
+    attached = work.inputs.get(attachment_role(name))
+    return attached.files if attached else {}
 
 
 def task_files(name: str, work: BuildContext) -> TaskFiles:

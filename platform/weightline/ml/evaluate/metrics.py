@@ -17,6 +17,8 @@ from weightline.store.manifest import Manifest, Metrics, Record
 STDERR = "_stderr"
 PER_TOKEN = "validation_loss"
 """The one metric whose unit depends on the tokenizer."""
+CALL_ACCURACY = "call_accuracy"
+"""Of a `tool_call` task, on the items that expect a call."""
 TEACHER_METRICS = {
     "teacher_kl": "The KL divergence from the teacher's prediction to the model's, in nats for "
     "each trained token. A champion with another tokenizer gets neither teacher metric.",
@@ -171,4 +173,6 @@ def harness_name(metric: str) -> str:
 def _metrics_of(task: TaskParams) -> list[str]:
     if task.metrics:
         return [harness_name(metric) for metric in task.metrics]
+    if task.score == "tool_call":
+        return ["accuracy", CALL_ACCURACY]
     return ["bits_per_byte" if task.type == "bits_per_byte" else "accuracy"]

@@ -4,7 +4,7 @@ import dataclasses
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from weightline.base.errors import InputError
@@ -21,10 +21,10 @@ from weightline.ml.data.chat.example import (
     unpadded,
 )
 from weightline.ml.data.chat.marks import Unwanted
-from weightline.ml.data.chat.reading import examples_of
+from weightline.ml.data.chat.reading import Sources, examples_of
 from weightline.ml.data.chat.row_format import RowFormat
 from weightline.ml.data.chat.settings import Purpose
-from weightline.ml.data.readers.formats import SPREADSHEET_ERROR, name_of
+from weightline.ml.data.readers.formats import SPREADSHEET_ERROR, Row, name_of
 from weightline.ml.data.readers.rows import read_rows
 from weightline.ml.evaluate.replies import Reply, read_reply
 from weightline.ml.evaluate.scorers import SCORERS, final_numbers
@@ -34,6 +34,9 @@ _LIMIT_SEED = 1337
 _LEDGER_NEGATIVE = re.compile(r"\([$€£]?[\d.,]+\)|[\d.,]+-")
 _DECIMAL_COMMA = re.compile(r"-?([\d.]+,(\d{1,2}|\d{4,})|0,\d+)")
 _THOUSANDS_OR_DECIMALS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+
+_RowsAndColumns = Iterable[tuple[Iterator[Row], Mapping[str, str]]]
+"""Of each file."""
 
 
 class Question(NamedTuple):
@@ -48,6 +51,10 @@ class Question(NamedTuple):
     def messages(self) -> list[Message]:
         prompt = self.example.prompt
         return [said("user", prompt)] if isinstance(prompt, str) else prompt
+
+    @property
+    def expects_a_call(self) -> bool:
+        return bool(self.expected and self.expected.calls)
 
     @property
     def user_turns(self) -> list[str]:
@@ -66,6 +73,42 @@ def read_questions(
     name: str, task: TaskParams, files: TaskFiles, formats: Sequence[RowFormat]
 ) -> list[Question]:
     """In the files' order. The first of the `formats` that knows a file's columns reads it."""
+
+    def refuse(place: str, reason: Unusable) -> NoReturn:
+        raise InputError(f"{place}: {reason}. Correct or remove the row.") from None
+
+    columns = task.columns or {}
+    rows = ((read_rows(path, file, None, columns), columns) for path, file in files)
+    return _sample(name, task, _questions(name, task, rows, formats, refuse), name_of(files[0][1]))
+
+
+def held_out_questions(
+    name: str,
+    task: TaskParams,
+    sources: Sources,
+    formats: Sequence[RowFormat],
+    warn: Callable[[str], None],
+) -> list[Question]:
+    """A row that is good for training need not suit the scorer, so such a row is passed over."""
+    unfit: list[str] = []
+
+    def pass_over(place: str, reason: Unusable) -> None:
+        unfit.append(f"{place}: {reason}")
+
+    rows = ((some, task.columns or columns) for some, columns in sources.held_out_rows())
+    questions = _questions(name, task, rows, formats, pass_over)
+    if unfit:
+        warn(f"Held-out rows that {name} can't ask: {len(unfit):,}. The first is {unfit[0]}.")
+    return _sample(name, task, questions, f"The data that is held out for {name}")
+
+
+def _questions(
+    name: str,
+    task: TaskParams,
+    files: _RowsAndColumns,
+    formats: Sequence[RowFormat],
+    on_unusable: Callable[[str, Unusable], None],
+) -> list[Question]:
     questions, copies = [], Counter[str]()
     for place, example in _examples(name, task, files, formats):
         try:
@@ -76,16 +119,22 @@ def read_questions(
         except Unwanted:  # Its answer is marked as a bad one.
             continue
         except Unusable as reason:
-            raise InputError(f"{place}: {reason}. Correct or remove the row.") from None
+            on_unusable(place, reason)
+            continue
         question = Question("", place, asked, expected)
         content = as_json_text([question.messages, asked.tools, expected and expected.shown])
         copies[content] += 1
         questions.append(question._replace(id=fingerprint([content, copies[content]])[:16]))
+    return questions
+
+
+def _sample(name: str, task: TaskParams, questions: list[Question], origin: str) -> list[Question]:
+    """Those within the task's limit, if all of them together make a task."""
     if not questions:
-        raise InputError(f"{name_of(files[0][1])}: has no question with an answer. Add some.")
-    if task.score == "tool_call" and not any(q.expected and q.expected.calls for q in questions):
+        raise InputError(f"{origin}: has no question with an answer. Add some.")
+    if task.score == "tool_call" and not any(each.expects_a_call for each in questions):
         raise InputError(
-            f"{name_of(files[0][1])}: no answer calls a tool. "
+            f"{origin}: no answer calls a tool. "
             f"Add some that do, or change evaluate.tasks.{name}.score."
         )
     if task.score == "number":
@@ -96,13 +145,13 @@ def read_questions(
 
 
 def _examples(
-    name: str, task: TaskParams, files: TaskFiles, formats: Sequence[RowFormat]
+    name: str, task: TaskParams, files: _RowsAndColumns, formats: Sequence[RowFormat]
 ) -> Iterator[tuple[str, Example | Unusable]]:
-    purpose, columns = Purpose(objective="an answer task"), task.columns or {}
+    purpose = Purpose(objective="an answer task")
     try:
-        for path, file in files:
+        for rows, columns in files:
             shape = _AnyShape(formats, needs_answers=task.score in SCORERS)
-            yield from examples_of(read_rows(path, file, None, columns), shape, purpose, columns)
+            yield from examples_of(rows, shape, purpose, columns)
     except InputError as error:
         key = f"evaluate.tasks.{name}.columns"
         raise InputError(str(error).replace("data.columns", key)) from None

@@ -23,7 +23,7 @@ from weightline.ml.data.tokenizer.encoder import Encoder, Piece
 from weightline.ml.evaluate.answers import score_answers
 from weightline.ml.evaluate.core import Accuracy, core_metrics, score_items
 from weightline.ml.evaluate.harness import score_with_harness
-from weightline.ml.evaluate.items import read_items, read_texts, task_files
+from weightline.ml.evaluate.items import read_items, read_texts, stored_task_files, task_files
 from weightline.ml.evaluate.loss import bits_per_byte_only, score_windows
 from weightline.ml.evaluate.questions import Question
 from weightline.ml.evaluate.rank_shares import gather, sum_over
@@ -156,7 +156,7 @@ def score_tasks(
             elif task.type == "bits_per_byte":
                 if (texts := unseen.documents(name)) is None:
                     texts = read_texts(task, task_files(name, work))
-                size = sum(file.size for file in work.inputs[attachment_role(name)].files.values())
+                size = sum(file.size for file in stored_task_files(name, work).values())
                 with reading_files(f"scoring {name}", size):
                     found, facts = _score_text(subject, texts, length, work)
             elif task.type == "answer":
@@ -192,8 +192,8 @@ def find_overlap(
         name: [
             task.type,
             task.limit,
-            content_digest(work.inputs[attachment_role(name)].files.values()),
-            *filter(None, [reader_version(work.inputs[attachment_role(name)].files)]),
+            content_digest(stored_task_files(name, work).values()),
+            *filter(None, [reader_version(stored_task_files(name, work))]),
             *(each.id for each in questions.get(name, [])),
         ]
         for name, task in tasks.items()

@@ -138,6 +138,8 @@ class TaskParams(Params):
     """Of the user's own scorer, among its files."""
     scorer_digest: str | None = None
     """Of those files, so that scores by other code are not taken for the same measure."""
+    held_out: str | None = None
+    """For a task without files: stands for the data whose held-out rows it asks."""
 
     @property
     def has_items(self) -> bool:
@@ -151,6 +153,10 @@ class LocalTask(NamedTuple):
     """By what the user calls them."""
     place: str
     sheet: str | None = None
+
+    @property
+    def asks_held_out_rows(self) -> bool:
+        return self.params.type == "answer" and not self.paths
 
     def files(self) -> TaskFiles:
         return [
@@ -254,6 +260,10 @@ def bundle_tasks(recipe: Recipe) -> dict[str, LocalTask]:
 
 
 def _find(recipe: Recipe, key: str, task: EvaluationTask) -> dict[str, Path]:
+    if task.type == "answer" and not task.files and not _holds_out_rows(recipe):
+        fix = "Name the file that holds the questions"
+        fix += ", or set data.validation above 0." if recipe.objective.reads_rows else "."
+        raise recipe.error(key, f"is missing, and the recipe holds out no rows to ask. {fix}")
     paths: dict[str, Path] = {}
     for entry in task.files:
         if not entry.strip() or "\0" in entry or (is_url(entry) and "file://" not in entry):
@@ -275,6 +285,11 @@ def _find(recipe: Recipe, key: str, task: EvaluationTask) -> dict[str, Path]:
     if task.type == "lm_eval" and any(name.startswith(("/", "../")) for name in paths):
         raise recipe.error(key, "names files outside the project. Move them into it.")
     return paths
+
+
+def _holds_out_rows(recipe: Recipe) -> bool:
+    data = recipe.data if recipe.objective.reads_rows else None
+    return bool(data and (data.validation_files or data.held_out_share))
 
 
 def _shown(recipe: Recipe, path: Path) -> str:

@@ -29,12 +29,12 @@ from weightline.ml.data.repeats import (
     spans_of,
 )
 from weightline.ml.data.tokenizer.encoder import Encoder, Piece
-from weightline.ml.evaluate.items import Item, read_items, read_texts, task_files
+from weightline.ml.evaluate.items import Item, read_items, read_texts, stored_task_files, task_files
 from weightline.ml.evaluate.metrics import LeftOut
 from weightline.ml.evaluate.prompts import Prompts
 from weightline.ml.evaluate.questions import Question
 from weightline.ml.evaluate.rank_shares import gather
-from weightline.ml.evaluate.tasks import TaskParams, attachment_role
+from weightline.ml.evaluate.tasks import TaskParams
 from weightline.ml.evaluate.texts import documents_in, windows_of
 from weightline.ml.models.files import CHAT_FILE, TEMPLATE_FILE
 from weightline.store.manifest import content_digest
@@ -130,7 +130,7 @@ class Unseen:
         """A parent, a champion and every training on the same data have the same answer."""
         work, rank_info = self._work, self._work.rank_info
         tasks = {
-            name: [task.keyed(), content_digest(work.inputs[attachment_role(name)].files.values())]
+            name: [task.keyed(), content_digest(stored_task_files(name, work).values())]
             for name, task in self._tasks.items()
         }
         own, *others = self._datasets

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from weightline.ml.evaluate.metrics import STDERR, higher_is_better, left_out_of
+from weightline.ml.evaluate.metrics import CALL_ACCURACY, STDERR, higher_is_better, left_out_of
 from weightline.ml.objectives import OBJECTIVES
 from weightline.stages.reporting.page import Block, Cell, Note, Table, Tone
 from weightline.stages.reporting.paired import Comparison
@@ -155,5 +155,7 @@ def _note(name: str, evaluation: Manifest) -> str:
         source = "bundle" if bundled else "recipe"
         return f"the {source}'s {count} task{'s' * (count != 1)}, with guessing at 0"
     task, parts = tasks.get(name.split(".")[0], {}), {"items": "{:,} items", "shots": "{}-shot"}
+    if name.endswith(f".{CALL_ACCURACY}"):
+        parts = {"calls": "{:,} items that expect a call"}
     facts = [form.format(task[key]) for key, form in parts.items() if task.get(key)]
     return ", ".join(facts + [MODEL_LABELLED] * bool(judge_of(evaluation, name)))

@@ -20,6 +20,7 @@ from support.models import (
     save_to_folder,
     workshop_with_text,
 )
+from support.rows import trained_texts
 from weightline.base.errors import InputError, StageFailed, raise_together
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.vocabulary import Vocabulary
@@ -213,6 +214,53 @@ def test_a_scorer_of_the_users_gets_its_columns_and_is_keyed_with_its_imports(wo
     assert scores(0.5)[0] == 0.25
     with pytest.raises(StageFailed, match=r"faq.csv:2: the scorer mark.py:f returned 5"):
         scores(5)
+
+
+def test_a_model_that_never_calls_has_no_call_accuracy(workshop, says):
+    says["Who"] = "Ada"
+    workshop.write("calls.jsonl", jsonl(*({"messages": [ASK, a]} for a in (SAY, SAY, SAY, CALL))))
+    recipe = recipe_with(workshop, files="calls.jsonl", score="tool_call")
+
+    metrics = workshop.build(recipe, "evaluation").manifest.metrics
+
+    assert {name: metrics[name] for name in produced(recipe)} == {
+        "t.accuracy": 0.75,
+        "t.call_accuracy": 0,
+    }
+
+
+def asking_held_out_rows(workshop, score="exact", **data):
+    task = {"type": "answer", "score": score}
+    return workshop.recipe(
+        "held",
+        model={"from": "./chat"},
+        data={"files": "sums.json", "columns": {"question": "F", "answer": "A"}} | data,
+        train={"objective": "sft", "max_steps": 1, "max_length": 128},
+        evaluate={"max_new_tokens": 1, "tasks": {"t": task}},
+    )
+
+
+def test_a_task_without_files_asks_just_the_held_out_rows(workshop, says, monkeypatch):
+    sums = [{"F": f"What is {n} + 1?", "A": str(n + 1)} for n in range(20)]
+    workshop.write("sums.json", json.dumps([{"F": "No answer"}, *sums]))  # All on one line.
+    workshop.write("other.json", json.dumps([{"F": "Seven?", "A": "7"}, {"F": "Why?", "A": "So"}]))
+    nudge_instead_of_training(monkeypatch)
+
+    by_share = asking_held_out_rows(workshop, validation=0.3)
+    held_out = trained_texts(workshop.build(by_share, "dataset"), "validation")
+    asked = rows_of(workshop.build(by_share, "evaluation"))
+    by_file = asking_held_out_rows(workshop, score="number", validation_files="other.json")
+
+    assert 1 < len(asked) < 20
+    assert [row["expected"] for row in asked] == [re.search(r"\d+", t)[0] for t in held_out]
+    assert [row["question"] for row in rows_of(workshop.build(by_file, "evaluation"))] == ["Seven?"]
+    assert "rows that t can't ask: 1. The first is other.json" in str(workshop.events)
+
+
+def test_a_task_without_files_is_refused_if_nothing_is_held_out(workshop):
+    [problem] = STAGE.problems(asking_held_out_rows(workshop, validation=0))
+
+    assert "t.files is missing" in problem and "set data.validation above 0" in problem
 
 
 def test_trained_questions_are_left_out_though_the_template_gives_them_no_line(

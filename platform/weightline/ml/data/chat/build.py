@@ -77,14 +77,11 @@ def rows_with_trained_prompts(
     dataset: Artifact, row_format: RowFormat, work: BuildContext
 ) -> Iterator[dict[str, Any]]:
     """The rows of a data set's `validation_files` whose prompt a training source has too."""
-    stored = dataset.manifest.params
-    params, selection = ExampleParams(**stored["examples"]), Selection(**stored["selection"])
+    params, selection, work = _as_it_was_built(dataset, work)
     if not selection.validation_files:
         return
-    inputs = {role: dataset.upstream(role) for role in dataset.manifest.inputs}
-    work = dataclasses.replace(work, inputs=inputs)
     sources = Sources(selection, row_format, params, work)
-    vocabulary = Vocabulary(inputs["tokenizer"].folder())
+    vocabulary = Vocabulary(work.inputs["tokenizer"].folder())
     template = _template(params, vocabulary, work)
     encoder = ExampleEncoder(params, vocabulary, *template, row_format.has_answers)
 
@@ -98,6 +95,21 @@ def rows_with_trained_prompts(
         if lot(example.asked) in both:
             with contextlib.suppress(Unusable):
                 yield from row_format.split(row_format.encode(example, encoder).columns)
+
+
+def sources_of(dataset: Artifact, row_format: RowFormat, work: BuildContext) -> Sources:
+    """Those of a stored data set."""
+    params, selection, work = _as_it_was_built(dataset, work)
+    return Sources(selection, row_format, params, work)
+
+
+def _as_it_was_built(
+    dataset: Artifact, work: BuildContext
+) -> tuple[ExampleParams, Selection, BuildContext]:
+    stored = dataset.manifest.params
+    inputs = {role: dataset.upstream(role) for role in dataset.manifest.inputs}
+    work = dataclasses.replace(work, inputs=inputs)
+    return ExampleParams(**stored["examples"]), Selection(**stored["selection"]), work
 
 
 class _Assembly:

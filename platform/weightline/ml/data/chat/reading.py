@@ -75,20 +75,24 @@ class Sources:
     ) -> None:
         self._format, self._purpose = row_format, purpose
         self._work, self._shares = work, selection.shares
+        self._validation_files = selection.validation_files
         self.training = {f"train/{n}/": reading for n, reading in enumerate(selection.sources)}
         """Each source's folder in the corpus, and how it is read."""
         lots = (lot(each.asked) for folder in self.training for each in self._usable(folder))
         self._threshold = threshold_among(lots, selection.held_out_share)
 
     def read(self, folder: str, reading: Reading) -> Iterator[tuple[str, Example | Unusable]]:
-        corpus = self._work.inputs["corpus"]
-        for path in sorted(path for path in corpus.files if path.startswith(folder)):
-            rows = read_rows(
-                corpus.fetch(path), corpus.files[path], reading.encoding, reading.columns
-            )
-            for found in examples_of(rows, self._format, self._purpose, reading.columns):
-                self._work.report.advance()
-                yield found
+        for rows in self._files(folder, reading):
+            yield from self._examples(rows, reading)
+
+    def held_out_rows(self) -> Iterator[tuple[Iterator[Row], Mapping[str, str]]]:
+        """Of each file, as they are written, with the names that the recipe gives its columns."""
+        if reading := self._validation_files:
+            yield from ((rows, reading.columns) for rows in self._files("validation/", reading))
+            return
+        for folder, reading in self.training.items():
+            for rows in self._files(folder, reading):
+                yield self._held_out_of(rows, reading), reading.columns
 
     def holds_out(self, example: Example) -> bool:
         """By the prompt, so that no prompt is on both sides with different answers."""
@@ -104,6 +108,26 @@ class Sources:
                     yield text
                     if (room := room - len(text)) <= 0:
                         break
+
+    def _files(self, folder: str, reading: Reading) -> Iterator[Iterator[Row]]:
+        corpus = self._work.inputs["corpus"]
+        for path in sorted(path for path in corpus.files if path.startswith(folder)):
+            yield read_rows(
+                corpus.fetch(path), corpus.files[path], reading.encoding, reading.columns
+            )
+
+    def _examples(
+        self, rows: Iterator[Row], reading: Reading
+    ) -> Iterator[tuple[str, Example | Unusable]]:
+        for found in examples_of(rows, self._format, self._purpose, reading.columns):
+            self._work.report.advance()
+            yield found
+
+    def _held_out_of(self, rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+        rows, copy = itertools.tee(rows)
+        for row, (_, example) in zip(rows, self._examples(copy, reading), strict=True):
+            if isinstance(example, Example) and self.holds_out(example):
+                yield row
 
     def _usable(self, folder: str) -> Iterator[Example]:
         found = self.read(folder, self.training[folder])
