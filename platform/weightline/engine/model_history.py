@@ -26,7 +26,7 @@ from weightline.store.manifest import Input, Manifest, Record
 from weightline.store.storage import in_parallel
 from weightline.store.store import Store
 
-_BEFORE_THE_EXPORT = ("corpus", "tokenizer", "dataset", "init_checkpoint", "teacher", "weights")
+_BEFORE_THE_EXPORT = STAGE_NAMES[: STAGE_NAMES.index("weights") + 1]
 
 
 @dataclass(frozen=True)

@@ -40,11 +40,23 @@ def comparisons(source):
                 yield node.lineno
 
 
-def test_no_stage_is_known_by_its_name_outside_stages():
+def long_lists(source):
+    """The lines of lists with so many stages that a new one would be missing from them."""
+    for node in ast.walk(ast.parse(source)):
+        if sum(map(spells_a_stage, getattr(node, "elts", []))) > 4:
+            yield node.lineno
+
+
+@pytest.mark.parametrize("search", [comparisons, long_lists])
+def test_no_stage_is_known_by_its_name_outside_stages(search):
     files = [path for each in PACKAGES for path in each.rglob("*.py") if STAGES not in path.parents]
 
     assert len(files) > 100
-    assert [f"{path}:{line}" for path in files for line in comparisons(path.read_text())] == []
+    assert [f"{path}:{line}" for path in files for line in search(path.read_text())] == []
+
+
+def test_a_copy_of_the_list_of_stages_is_found():
+    assert list(long_lists(f"EARLY = {STAGE_NAMES[:5]}"))
 
 
 @pytest.mark.parametrize(
