@@ -17,6 +17,12 @@ def test_a_summary_names_a_few_tasks_and_gives_many_as_core():
     assert summary_of_metrics(many | {"bits_per_byte": 2}) == "2.000 bits per byte, CORE 0.250"
 
 
+def test_a_summary_gives_the_change_of_the_reward_as_one_phrase():
+    metrics = {"steps": 20, "first_reward": 0.25, "final_reward": 0.5}
+
+    assert summary_of_metrics(metrics) == "20 steps, reward from 0.250 to 0.500"
+
+
 @pytest.mark.parametrize("command", sorted(get_command(app).commands))
 def test_every_command_has_help_and_refuses_an_unknown_option(command):
     helped, refused = (

@@ -89,8 +89,9 @@ def summary_of_metrics(metrics: Metrics) -> str:
         "steps": lambda value: count_of(value, "step"),
         "tokens": lambda value: count_of(value, "token"),
         "train_loss": "training loss {:.3f}".format,
-        "first_reward": "reward from {:.3f}".format,
-        "final_reward": "to {:.3f}".format,
+        "first_reward": lambda first: (
+            f"reward from {first:.3f} to {metrics.get('final_reward', first):.3f}"
+        ),
         "tokens_per_second": lambda value: f"{format_count(value)} tokens/s",
         # The number is mostly rounding, and alarms in bfloat16. A real difference fails the stage.
         "max_logit_error": lambda _: "checked against the trained model",
