@@ -244,7 +244,9 @@ def _built_before(resolver: Resolver, ref: StageRef) -> Manifest | None:
 
 
 def _what_changed(before: Manifest, resolved: ResolvedStage) -> str:
-    changes = list(changed_values(before.params, resolved.params))
+    old, new, reasons = before.params, resolved.params, resolved.request.reasons
+    changes = list(changed_values(old, new | {name: old.get(name) for name in reasons}))
+    changes += [text for name, text in reasons.items() if text and old.get(name) != new.get(name)]
     for role, manifest in resolved.inputs.items():
         if role not in before.inputs or before.inputs[role].digest != manifest.digest:
             source = manifest.made.partition if role == "parent" else None

@@ -87,6 +87,8 @@ class Request(Generic[P]):
     """Why it can't be built now. It does not keep an artifact from being reused."""
     swept: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What some of its `named_files` left out, by entry, so that they are not swept again."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """What `plan` says if one of these parameters has changed, in place of its values."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from weightline.store.manifest import Input, Manifest, Metrics
 from weightline.store.store import Store
 from weightline.tracking.connection import is_databricks
 
+_OUT_OF_STEP = "MLflow or the Hub must be updated, as after a move"
+
 
 class ReleaseParams(Params):
     recipe: str
@@ -125,17 +127,17 @@ class Release(Stage[ReleaseParams]):
             verdict=verdict,
         )
         own = {"project": None if store.is_private else store.owner.name, "follows": None}
+        reason = ""  # The changed model, report or setting says enough.
         if last := _last_action(store, recipe):
-            is_done = (
-                _is_repeated(last, params, inputs)
-                and settled
-                and is_shown(recipe.project, target, ledger)
-            )
+            is_repeated = _is_repeated(last, params, inputs)
+            is_done = is_repeated and settled and is_shown(recipe.project, target, ledger)
+            if is_repeated:
+                reason = _OUT_OF_STEP if settled else "another model was released since"
             before = {name: last.params.get(name) for name in own}
             own = before if is_done else own | {"follows": last.key}
         params = params.model_copy(update=own)
         options = {"target": target.model_dump(mode="json")}
-        return Request(params, options=options)
+        return Request(params, options=options, reasons={"follows": reason})
 
     @working("releasing")
     def build(self, params: ReleaseParams, work: BuildContext) -> Metrics:

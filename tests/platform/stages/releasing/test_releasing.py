@@ -178,12 +178,20 @@ def test_releases_outlive_gc_and_a_lost_database(yard):
     assert yard.run("b") == []
 
 
-def test_versions_follow_a_moved_project(yard):
+def test_versions_follow_a_moved_project(yard, monkeypatch):
     yard.run("a")
     yard.lab.root = yard.lab.root.rename(yard.lab.root.with_name("elsewhere"))
+    build, reasons = Materializer._build, []
+
+    def note_the_reason(materializer, decision, observer):
+        reasons.append(decision.reason)
+        return build(materializer, decision, observer)
+
+    monkeypatch.setattr(Materializer, "_build", note_the_reason)
 
     assert yard.run("a") == ["release"]
 
+    assert reasons == ["MLflow or the Hub must be updated, as after a move"]
     source = yard.client.get_model_version_download_uri("tiny", "1")
     assert source.startswith(yard.lab.root.as_uri()) and yard.versions() == {1: "a"}
 
