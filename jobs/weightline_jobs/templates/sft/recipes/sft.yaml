@@ -15,6 +15,8 @@ data:
 model:
   # A name on the Hugging Face Hub, or a folder. This one is small enough for a CPU.
   from: HuggingFaceTB/SmolLM2-135M-Instruct
+  # Rounding to 16 bits would blur what a short training changes. For a large model, remove this.
+  dtype: float32
 
 train:
   objective: sft
