@@ -49,8 +49,9 @@ class Partitions(Section):
     continue_from: Literal["previous", "released"] | None = None
     """Start from an earlier partition's weights. `previous` takes the partition before, which must
     have been built. `released` takes the nearest earlier one that was released and not rolled back,
-    or `model` if there is none. The optimizer and the learning-rate schedule begin anew. Without
-    this key, every partition starts from `model`.
+    or `model` if there is none. A model that the recipe released before it had partitions counts
+    as an earlier one. The optimizer and the learning-rate schedule begin anew. Without this key,
+    every partition starts from `model`.
 
     An edit to `data`, `train`, `model.dtype`, `model.attn_implementation` or `model.load_in_4bit`
     applies from the next partition that is built. Any other edit to `model` or `tokenizer` is
