@@ -72,9 +72,11 @@ class Clean(Section):
     - `near` also drops documents that share about 70% or more of their runs of five words.
       Conversations are compared turn by turn.
 
-    The first copy stays. Rows that share only a prompt or only an answer are no duplicates. In a
-    text or turn of under 20 words, only case and spacing may differ. The same holds for a whole row
-    that has no answer, a short answer such as a label, or two answers that are much alike.
+    The first copy stays. Rows that share only a prompt or only an answer are not duplicates.
+
+    `near` is stricter where one word can matter, and there allows only differences of case and
+    spacing. That applies to a text or turn of under 20 words. It also applies to a whole row if it
+    has no answer, if its answer is that short, or if its two answers are much alike.
     """
     min_characters: NonNegativeInt = 0
     """Drops rows that have fewer characters than this. A conversation's turns count together."""
@@ -184,7 +186,8 @@ class MixturePart(Source):
     weight: PositiveFloat | None = None
     """This source's share of the training, relative to the other weights. Give every source a
     weight, or none. In pretraining, a small source is repeated as often as its share takes. The
-    other objectives share by rows, and take the largest mixture that repeats no row."""
+    other objectives count rows and repeat none, so a small source limits how many rows are taken
+    from the others."""
     fraction: float | None = Field(None, gt=0, le=1)
     """The share of this source to keep: the first part of plain text, or a repeatable choice of
     rows. It can't be used with `weight`. Default: all of it."""
@@ -212,27 +215,29 @@ class Data(Source):
     matches `/`."""
     validation: float | None = Field(None, ge=0, lt=1)
     """The share of the data to hold out, where there are no `validation_files`. Of plain text, that
-    is the end of each source. Rows are chosen by a hash of their text or prompt, so equal ones land
-    on the same side.
+    is the end of each source. Rows are chosen by a hash of their text or prompt, so equal ones are
+    held out together.
 
-    In pretraining, if other files repeat nearly all of the held-out text, those passages are left
-    out of training, with a warning. Fewer repeats stay. The evaluation skips them, but the
-    validation loss that is logged during training includes them. Default: `0.05`.
+    In pretraining, the training files may repeat the held-out text. If they repeat nearly all of
+    it, the copies are left out of training, with a warning. Otherwise they stay, and the evaluation
+    skips the repeated passages. The validation loss that is logged during training does not skip
+    them. Default: `0.05`.
     """
     validation_files: Strings = []
     """Files to hold out, in place of `validation`. They are written as `files` are, and read with
     the same `columns` and `encoding`. If a folder or glob of `files` also takes one in, it is left
     out of training.
 
-    A command that is given `{corpus}` gets whole files, so only this key holds text out from it.
+    If your own command reads `{corpus}`, use this key, because `validation` holds nothing out of
+    those files.
     """
     validation_sheet: SheetName | None = Field(None, exclude_if=lambda name: name is None)
     """The sheet to read in `validation_files`. Default: the same as `sheet`."""
     max_tokens: PositiveInt | None = None
-    """Keeps only the first so many training tokens. Several epochs repeat those. Sources with a
-    `weight` share the limit by weight. Default: no limit."""
+    """The most training tokens to keep, counted from the start. Every epoch uses the same ones.
+    Sources with a `weight` share the limit by weight. Default: no limit."""
     validation_max_tokens: PositiveInt = 10_000_000
-    """Keeps only the first so many held-out tokens.
+    """The most held-out tokens to keep, counted from the start.
 
     Sources share the limit by `weight`, or else equally.
     """
@@ -255,19 +260,22 @@ class Data(Source):
     """The system message for conversations that have none of their own. `weightline chat` starts
     with it too.
 
-    The exported chat template gets a default system message: the one that all training
-    conversations had, or else this one. The same goes for `chat_template_kwargs`. A recipe with
-    `model.from: recipe:NAME` starts without those defaults, but one that starts from a copy in a
-    folder or on the Hub keeps them.
+    It also becomes the default system message of the exported chat template. If all training
+    conversations had the same system message, that one does instead.
+
+    A recipe with `model.from: recipe:NAME` inherits neither this default nor
+    `chat_template_kwargs`, so repeat them there. A recipe that starts from a copy of the export, in
+    a folder or on the Hub, inherits both.
     """
     max_dropped: float = Field(0.1, ge=0, le=1)
     """The share of rows that may be dropped as unusable before the `dataset` stage fails. It holds
     for each source, and for `validation_files`. Rows that `clean` or `long_rows` drops don't count.
-    A value above 0.5 also lets that share of a source's documents be unreadable."""
+    A source is also refused if over half of its documents are unreadable, unless this share is
+    higher than theirs."""
     long_rows: Literal["cut", "drop"] = Field("cut", exclude_if=lambda fate: fate == "cut")
     """What happens to a row that is longer than `train.max_length`. With `cut` it loses its end.
-    With `drop` it is left out, so that every trained answer has its end. Pretraining has no such
-    rows."""
+    With `drop` it is left out, so that every trained answer has its end. It does not apply to
+    pretraining, which splits long documents."""
     copy_files: bool = Field(True, alias="copy")
     """Whether local files, those of `train.inputs` included, are copied into the store. With
     `false` they stay where they are. Every worker must then see them at the same path, and a file

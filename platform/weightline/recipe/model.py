@@ -53,11 +53,14 @@ class Model(Section):
     """The trained weights to start from. It can't be used with `depth`, `architecture` or `config`.
 
     - A name on the hub, or a folder, may hold a model, a PEFT adapter or a `Trainer` checkpoint.
-      Weights must be safetensors. It is taken as a folder if it is written as a path, or if its
-      first part exists in the project. An adapter is merged into the base that it names, and a
+      Weights must be safetensors. An adapter is merged into the base that it names, and a
       checkpoint's optimizer is not loaded.
     - `recipe:NAME` is another recipe's export, which is built first if it is missing.
     - `recipe:NAME@STEP` is the model in that recipe's checkpoint of that step.
+
+    `a/b` means a folder if the project has a folder `a`, and otherwise a name on the hub. If a
+    download keeps breaking off, set `HF_HUB_DISABLE_XET=1`, so that it goes on from its last byte.
+    That works for files of up to 50 GB.
     """
     revision: str | None = None
     """The branch, tag or commit of `from` on the hub. A model is fetched once, so a branch that

@@ -181,8 +181,8 @@ class Train(Section):
     model_config = ConfigDict(extra="allow")
 
     objective: str = DEFAULT_OBJECTIVE
-    """What the model learns from, and how. In brackets are the default learning rates from trained
-    weights, without and with `lora`."""
+    """What the model learns from, and how. The brackets give the default learning rate with
+    `model.from`, first without `lora` and then with it."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in a sequence. A model with learned positions, such as `gpt2`, refuses more
     than it has. A longer row is cut or dropped, as `data.long_rows` says. In `grpo` this limits the
@@ -191,16 +191,17 @@ class Train(Section):
     that fits. Default: `2048`, or what the model has room for if that is less."""
     global_batch_size: PositiveInt | None = None
     """The sequences in one optimizer step, on any number of GPUs. It must be a multiple of the
-    number of processes. It counts pairs where the objective learns from pairs, and completions
-    where the model writes them. Default: `32`, or 524,288 tokens' worth in pretraining with
+    number of processes. If the objective learns from pairs, it counts pairs. If the model writes
+    its own answers, it counts those. Default: `32`, or 524,288 tokens' worth in pretraining with
     `model.depth`."""
     max_steps: PositiveInt | None = None
     """How many optimizer steps to train for. It wins over `num_train_epochs`.
 
-    If only the length changes, the training goes on from the last kept checkpoint that both lengths
-    share. That needs `warmup_steps` as a number of steps, and a fitting `lr_scheduler_type`.
-    `constant`, `constant_with_warmup` and `inverse_sqrt` share every step, and
-    `warmup_stable_decay` shares those before its decay.
+    If you change only the number of steps, the new training can go on from a kept checkpoint of the
+    old one. The learning rate must have been the same up to that checkpoint, so give `warmup_steps`
+    as a number of steps and not as a share. Any checkpoint will then do if `lr_scheduler_type` is
+    `constant`, `constant_with_warmup` or `inverse_sqrt`. With `warmup_stable_decay`, it must be
+    from before the decay.
 
     Default: one epoch, or 20 tokens for each parameter in pretraining with `model.depth`.
     """
@@ -228,8 +229,8 @@ class Train(Section):
     weights.
 
     In a mixture of experts, every routed expert gets an adapter, so the whole is far larger than a
-    dense model's. `target_parameters: []` leaves the experts frozen. `use_dora` and `lora_bias`
-    need that where transformers fuses the experts into one parameter.
+    dense model's. `target_parameters: []` leaves the experts frozen. If transformers fuses the
+    experts into one parameter, you must freeze them to use `use_dora` or `lora_bias`.
 
     The embeddings of new tokens are trained with the adapter. So are those of chat tokens that the
     data uses and the model has never learnt. Set `trainable_token_indices` to choose them yourself.
@@ -262,19 +263,21 @@ class Train(Section):
     model writes.
 
     Changing it rebuilds nothing. Its credentials come from the variable `PISTON_API_KEY` or
-    `E2B_API_KEY`, so name that in the cluster's `secrets`. A failed request is tried again for a
-    minute, and then the training fails. An outage never becomes a reward.
+    `E2B_API_KEY`, so name that in the cluster's `secrets`. Piston gets its key as the
+    `Authorization` header. A failed request is tried again for a minute, and then the training
+    fails. An outage is never scored as a wrong answer.
 
     A program gets only a test's input. It must print exactly the expected lines, apart from spaces
-    at their ends. A problem's checker runs apart from it, and gets three files as arguments: the
-    input, the expected output and the program's output. The tests must be in the rows. A problem
-    gives no value if it has no tests, is interactive, or reads and writes files.
+    at their ends. If the problem has a checker, that runs separately and gets three files as
+    arguments: the input, the expected output and the program's output. The tests must be in the
+    rows. A problem gives no value if it has no tests, is interactive, or reads and writes files.
 
-    Piston needs its standard `python` and `gcc` packages. Set `PISTON_RUN_TIMEOUT` and
-    `PISTON_RUN_CPU_TIME` to your longest time limit in milliseconds, and to at least 10000. Set
-    `PISTON_OUTPUT_MAX_SIZE` above your longest output. Piston takes 100 kB a request, unless you
-    raise the limit of `body_parser.json()` in its `api/src/index.js`. A program that is too large
-    fails its test, and a problem whose test is too large gives no value.
+    Piston needs its standard `python` and `gcc` packages, and not open-r1's `cms_ioi` or
+    `codeforces`. Set `PISTON_RUN_TIMEOUT` and `PISTON_RUN_CPU_TIME` to your longest time limit in
+    milliseconds, and to at least 10000. Set `PISTON_OUTPUT_MAX_SIZE` above your longest output.
+    Piston takes 100 kB a request, unless you raise the limit of `body_parser.json()` in its
+    `api/src/index.js`. A program that is too large fails its test, and a problem whose test is too
+    large gives no value.
     """
     teacher: str | None = Field(None, exclude_if=is_unset)
     """The frozen model to learn from: a name on the hub, a folder or `recipe:NAME`. It is required.
@@ -301,23 +304,24 @@ class Train(Section):
     """Tells weightline how to read the checkpoints and the log of `command`, which gives curves,
     stored checkpoints and recovery. Without one, a restart begins from nothing.
 
-    `keep_every` and `recipe:NAME@STEP` need steps that the trainer saves at. With an adapter, a
-    trainer that stalls or exits before its last step is restarted, and one whose loss is not finite
-    is stopped.
+    With an adapter, a trainer that stalls or exits before its last step is restarted, and one whose
+    loss is not finite is stopped. `checkpoints.keep_every` and `recipe:NAME@STEP` work only for
+    steps at which the trainer saves.
     """
     source: str | None = Field(None, exclude_if=is_unset)
     """The folder that `command` runs in. It travels to the workers through the store, without its
     hidden files. An edit in it starts a new training.
 
-    The folder is on `PYTHONPATH`. If it holds the project, the recipes, `weightline.yaml` and the
-    store are left out.
+    The folder is on `PYTHONPATH`. If the project lies inside it, weightline leaves out the recipes,
+    `weightline.yaml` and the store.
     """
     inputs: dict[str, str] = Field({}, exclude_if=is_unset)
     """Further files for `command`, as paths, globs or URLs by name. Each name becomes a
     placeholder. A change in the files starts a new training.
 
-    A path may hold `{partition}`, but no `window` widens it. Hidden files are left out. Don't write
-    to an input of over 1 GiB, because it may be a link into the store.
+    A path may hold `{partition}`, which means one partition even if `partitions.window` is set.
+    Hidden files are left out. Don't write to an input of over 1 GiB, because it may be a link into
+    the store.
     """
     arguments: Words = Field([], exclude_if=is_unset)
     """The last words of `command`. What follows `--` on weightline's command line is added to them.

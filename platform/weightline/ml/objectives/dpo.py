@@ -19,8 +19,9 @@ class Dpo(Objective):
     """The reference is the model that training starts from. It is a frozen second copy, or with
     `lora` the same model with its adapter switched off.
 
-    Reward accuracy is the share of pairs in which the chosen answer has gained more on the
-    reference than the rejected one. `validation_reward_accuracy` is its value at the last step.
+    An answer's reward says how much likelier the model finds it than the reference does. Reward
+    accuracy is the share of pairs whose chosen answer has the higher reward.
+    `validation_reward_accuracy` is its value at the last step.
     """
 
     name = "dpo"

@@ -146,16 +146,18 @@ class Prompts(RowFormat):
 
 
 class Grpo(Objective):
-    """A completion ends where the chat template ends a turn. Each reward has the curves
-    `rewards/NAME/mean` and `rewards/NAME/std`, and `reward` is their weighted sum. `first_reward`
-    and `final_reward` are the means of the first and the last tenth of that curve, of ten points at
-    most. `validation_loss` is the negative of `validation_reward`, so that `checkpoints.keep_best`
-    ranks by reward. MLflow has a sample of the best and worst completions, as
-    `completions/step-NNNNNN.json`.
+    """An answer that the model writes is called a completion. It ends where the chat template ends
+    a turn.
 
-    No checkpoint holds completions, so a save waits until those that were written are used up.
-    With `num_iterations: 2`, `every_steps: 5` saves steps 6, 10, 16 and so on. Another number of
-    processes trains on the same prompts, but samples other completions.
+    Each reward has the curves `rewards/NAME/mean` and `rewards/NAME/std`, and `reward` is their
+    weighted sum. `first_reward` is the mean of that curve's first tenth, or of its first ten points
+    if those are fewer. `final_reward` is the same for its end. `validation_loss` is the negative of
+    `validation_reward`, so that `checkpoints.keep_best` ranks by reward. MLflow has a sample of the
+    best and worst completions, as `completions/step-NNNNNN.json`.
+
+    A checkpoint holds no completions, so a save waits until the model has trained on all that it
+    wrote. With `num_iterations: 2`, `every_steps: 5` saves steps 6, 10, 16 and so on. Another
+    number of processes trains on the same prompts, but samples other completions.
     """
 
     name = "grpo"
@@ -199,6 +201,11 @@ class Grpo(Objective):
         "vllm_gpu_memory_utilization": TrainerKey(
             "The share of a GPU's memory that vLLM takes. A server has vLLM's own default unless "
             "you set it. `vllm_model_impl` also reaches a server."
+        ),
+        "vllm_importance_sampling_correction": TrainerKey(
+            "Corrects for the difference between vLLM's probabilities and the trainer's. While it "
+            "is on, vLLM can't be used with `repetition_penalty` as a key of `train`, and `top_p`, "
+            "`min_p` and `vllm_structured_outputs_regex` need a `top_k`."
         ),
     }
 

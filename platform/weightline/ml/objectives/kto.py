@@ -107,8 +107,8 @@ class LabelledAnswers(RowFormat):
 
 
 class Kto(Objective):
-    """The reference is the model that training starts from, as in `dpo`. A reward is what an answer
-    has gained on the reference, times `beta`.
+    """The reference is the model that training starts from, as in `dpo`. An answer's reward is its
+    log-probability under the model, less that under the reference, times `beta`.
 
     The KL term scores each prompt with the answer of the row before it. TRL takes that term over
     one micro-batch. weightline takes it over the global batch, so the micro-batch and the number

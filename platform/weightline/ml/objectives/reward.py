@@ -46,13 +46,15 @@ class Reward(Objective):
     long is cut, where TRL would drop it, and a column `margin` is not read. Models that are stored
     quantized, bring their own code or have no score head in transformers are refused.
 
-    The report compares the model with its start, whose random head can land far from 50%. Measure
-    your gain from 50%.
+    The report compares the model with the one that training started from. That one's head is
+    random, so its accuracy can be far from 50% by chance. Compare yours with 50% instead.
 
     Load the export with `AutoModelForSequenceClassification`, and give it the whole conversation
     through `apply_chat_template`. For plain rows, tokenize the prompt, the answer and the end token
-    as one string. The score is read at the last token that is not padding. Only differences
-    between scores have a meaning. To reproduce a CPU's evaluation, load the model in `model.dtype`:
+    as one string. The score is read at the last token that is not padding. Only differences between
+    scores have a meaning.
+
+    To get the scores of an evaluation that ran on a CPU, load the model in `model.dtype`, because
     bfloat16 moves a score by some percent. In MLflow, it is a `text-classification` pipeline that
     takes rendered text and returns the raw score.
     """
