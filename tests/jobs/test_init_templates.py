@@ -1,5 +1,6 @@
 """`weightline init --template`."""
 
+import csv
 import functools
 import os
 import re
@@ -134,8 +135,16 @@ def test_the_rewards_favour_a_short_right_answer():
     texts = ["7", "3 + 4 = 7.", "7 or 17", ""]
 
     assert rewards["correct"](texts, ["7"] * 4) == [1, 1, 0, 0]
-    short, long, _, empty = rewards["brief"](texts)
-    assert short > long > empty
+    short, long, wrong, empty = rewards["brief"](texts, ["7"] * 4)
+    assert short > long > wrong == empty == 0
+
+
+@pytest.mark.parametrize("file", ["dpo/{}/pairs.csv", "grpo/{}/problems.csv"])
+def test_a_template_is_scored_on_a_dozen_questions_that_it_is_not_trained_on(file):
+    tables = ((PACKAGED / file.format(each)).read_text().splitlines() for each in ("data", "eval"))
+    trained, scored = ({row["question"] for row in csv.DictReader(table)} for table in tables)
+
+    assert len(scored) >= 12 and scored.isdisjoint(trained)
 
 
 @pytest.mark.slow

@@ -18,9 +18,10 @@ def correct(texts: list[str], answer: list[str]) -> list[float]:
     return rewards
 
 
-def brief(texts: list[str], limit: int = 150) -> list[float]:
+def brief(texts: list[str], answer: list[str], limit: int = 100) -> list[float]:
     """Falls from 1 to 0 as the reply grows to `limit` characters.
 
-    A reply without a number gets 0, or the model would learn to say nothing.
+    A wrong reply gets 0, or the model would learn to stop before it has answered.
     """
-    return [max(0.0, 1 - len(text) / limit) if _NUMBER.search(text) else 0.0 for text in texts]
+    marked = zip(texts, correct(texts, answer), strict=True)
+    return [is_right * max(0.0, 1 - len(text) / limit) for text, is_right in marked]

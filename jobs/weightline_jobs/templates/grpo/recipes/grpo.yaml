@@ -14,6 +14,8 @@ model:
   # A name on the Hugging Face Hub, or a folder. This one is small enough for a CPU.
   # To go on from a model that you have fine-tuned in this project, write recipe:NAME.
   from: HuggingFaceTB/SmolLM2-135M-Instruct
+  # Rounding to 16 bits would blur what a short training changes. For a large model, remove this.
+  dtype: float32
 
 train:
   objective: grpo
@@ -22,19 +24,22 @@ train:
     rewards.py:correct: 1.0
     rewards.py:brief: 0.2
   max_length: 128         # a problem must have fewer tokens than this
-  max_completion_length: 32    # the most tokens in a reply; worked solutions need hundreds
-  num_generations: 8      # replies to each problem
-  global_batch_size: 16   # replies in each step, so two problems
+  max_completion_length: 16    # the most tokens in a reply; worked solutions need hundreds
+  num_generations: 4      # replies to each problem
+  global_batch_size: 16   # replies in each step, so four problems
+  temperature: 0.7        # how random those replies are
   # This is enough to see it work. For a real training, start from several hundred steps, a batch
   # of 128 and a rate of 1e-5.
-  max_steps: 8
+  max_steps: 20
   learning_rate: 3e-4
 
 evaluate:
   prompts: ["What is 6 plus 3?"]    # the report shows the model's reply
   max_new_tokens: 32
   tasks:
-    # Problems that are not trained on. A reply is right if its final number is.
+    # Problems that are not trained on. A reply is right if its final number is. At first
+    # the model is so wordy that its replies are cut off, and a warning says so. It learns to come
+    # to the point, not to calculate.
     sums: {type: answer, files: eval/problems.csv, score: number, max_new_tokens: 32}
 
 # To release only the models that pass a gate:
