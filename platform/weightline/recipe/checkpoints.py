@@ -26,8 +26,8 @@ class CheckpointPolicy(Section):
     """Also save a checkpoint at each multiple of this step, and keep it."""
     keep_after_finish: NonNegativeInt | None = None
     """How many of the newest checkpoints to keep once the training has finished. It may be 0.
-    Setting it also lets go of the checkpoint that is kept for a longer training to go on from.
-    Default: `keep_last`."""
+    If you set it, weightline no longer keeps an extra checkpoint from which a longer training
+    could go on. Default: `keep_last`."""
 
     def seconds_between_saves(self, pause_seconds: float) -> float:
         """`pause_seconds` is how long the last save held the training up."""

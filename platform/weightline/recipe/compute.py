@@ -109,16 +109,22 @@ class JobSettings(Section):
     progress is exempt, such as compiling DeepSpeed's ops or a `train.command` without an `adapter`.
     """
     startup_timeout: Seconds = 1800.0
-    """Takes the place of `stall_timeout` from the workers' start until their first step or batch.
-    Time in the cluster's queue does not count."""
+    """How long the workers may go without progress before their first step or batch. After that,
+    `stall_timeout` applies. Time in the cluster's queue does not count."""
     grace_period: Seconds | None = None
     """How long workers get to finish their step, save and upload when they are asked to stop. A
-    spot machine gives only its provider's notice. Default: estimated for a training, from `2m` to
-    `1h` and within a quarter of the job's time limit; `2m` for other stages."""
+    cloud that takes a spot machine back does not wait for it.
+
+    For a training, the estimate lies between `2m` and `1h`, and is cut to a quarter of the job's
+    time limit. `plan` shows it. Default: estimated for a training, and `2m` for other stages.
+    """
     queue_timeout: Seconds | None = None
-    """Give up on a job that has waited this long for its machines. The time adds up over attempts
-    that got only some of their machines. Without this key, a job waits for as long as it takes, and
-    `retries` limits such attempts."""
+    """Give up on a job that has waited this long for its machines. Without this key, it waits for
+    as long as it takes.
+
+    A job that gets only some of its machines gives them back after `startup_timeout`, and queues
+    again. It does so until this time is over, or without this key up to `retries` times.
+    """
 
     @model_validator(mode="after")
     def _env_can_be_set(self) -> Self:
@@ -144,8 +150,9 @@ class Compute(JobSettings):
     In a DeepSpeed file, `"auto"` takes its value from the recipe. So do batch sizes, clipping,
     precision, the learning rate and Adam's parameters if the file leaves them out. A value that
     contradicts the recipe is refused. Changing the file trains again only if it changes the
-    optimizer, scheduler, clipping or precision. `stage3_gather_16bit_weights_on_model_save` has no
-    effect.
+    optimizer, scheduler, clipping or precision. A number for `train_batch_size` or
+    `total_num_steps` must equal `train.global_batch_size` or `train.max_steps`.
+    `stage3_gather_16bit_weights_on_model_save` has no effect.
     """
     micro_batch_size: Annotated[
         PositiveInt | None,
@@ -155,16 +162,16 @@ class Compute(JobSettings):
     rest of `train.global_batch_size`. It is halved if memory runs out. An unfinished training keeps
     its size until you change its machines or options.
 
-    `auto` takes the most that fill 90% of a known GPU. On CPUs or an unknown GPU, it takes the most
-    within 16,384 tokens. Default: `auto`.
+    `auto` takes as many as fit into 90% of the GPU's memory. On CPUs, or if the GPU is unknown, it
+    takes as many as fit into 16,384 tokens. Default: `auto`.
     """
     max_cost: PositiveFloat | None = None
     """The most that the training may cost, over all its attempts and runs. At this limit it saves
     and stops, and `run` exits with 1. Saving adds a little to the cost. The cluster needs a
     `price_per_gpu_hour`.
 
-    Time in the queue is free, and attempts before a `--fresh` still count. A training without GPUs
-    pays for each process as for one GPU. A recipe that is edited into another training starts at 0.
+    Time in the queue is free, and attempts before a `--fresh` still count. Without GPUs, each
+    process is priced as one GPU. If an edit starts a new training, its cost begins at 0.
     """
     stages: dict[str, JobSettings] = {}
     """Other settings for single stages, by the stage's name, as in

@@ -124,8 +124,9 @@ class Recipe(Section):
     The last step is always saved. A checkpoint that no key here keeps is deleted, unless it is
     still needed, as when another recipe starts from it. Changing this section trains nothing again.
 
-    Recipes that share a training share its checkpoints. What an earlier form of this section kept
-    stays until `weightline prune --superseded`. So does a step that another recipe started from.
+    Recipes that share a training share its checkpoints. If you edit this section, the checkpoints
+    that it kept before stay until you run `weightline prune --superseded`. So does a step that
+    another recipe started from.
     """
     compute: Compute = Compute()
     """Where the recipe's jobs run, on how many machines, and for how long.

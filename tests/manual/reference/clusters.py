@@ -24,7 +24,8 @@ with [`gpu_specs`](settings.md#clustersnamegpu_specs). Peaks are the makers' fig
 _ABOUT_MACHINES = """\
 A job gets the smallest machine that has its GPUs, cores and memory. Fewer than 8 H100s need
 Spot or Flex-start, and `a3-megagpu-8g` must be named in `machine_type`. What a region offers is
-not checked. `compute.disk` is added to the boot disk's 100 GB."""
+not checked. `compute.disk` is added to the boot disk's 100 GB. After seven days, a training goes
+on in a new job."""
 _ARGUMENTS = {
     "WORKER_BASE": "Debian or Ubuntu, with Python 3.11 or later and the `nvcc` of torch's CUDA",
     "ORCHESTRATOR_BASE": "the same, without `nvcc`",
@@ -35,15 +36,19 @@ _ARGUMENTS = {
     "SETUP": "shell lines that then run as root in the worker",
 }
 _BUILD_INPUTS = """\
-Two more inputs don't stay in the image. `--build-context files=FOLDER` shows a folder at
-`/run/files`. `--secret id=settings,src=FILE` sets shell variables, such as `PIP_INDEX_URL`,
+Give these as `--build-arg NAME=VALUE`. Two further inputs are there only during the build.
+`--build-context files=FOLDER` shows a folder at `/run/files`.
+`--secret id=settings,src=FILE` sets shell variables, such as `PIP_INDEX_URL`,
 `UV_DEFAULT_INDEX`, `APT_CONFIG`, `PIP_CERT` and `SSL_CERT_FILE`. Put passwords there, because
 build arguments stay in the image's history."""
+_ABOUT_NEEDS = """\
+Add an extra to an image with the build argument `EXTRAS`. Elsewhere, install it as in
+`pip install '.[math]'`, in weightline's checkout."""
 _NEEDS = {
     "the rewards `accuracy`, `length` or `cosine`": "the extra `math`",
     "an E2B sandbox": "the extra `e2b`",
     "`model.load_in_4bit`": "the extra `qlora`",
-    "`train.use_liger_kernel`": "the extra `liger`",
+    "`train.use_liger_kernel: true`": "the extra `liger`",
     "a task of type `lm_eval`": "the extra `harness`",
     "`compute.vllm`": '`PIP_PACKAGES="trl[vllm]==1.20.0 vllm==0.30.0"`',
     "`export.gguf`": 'the extra `gguf`, and llama.cpp: `SETUP="cp -a /run/files/llama.cpp /opt"`, '
@@ -56,11 +61,25 @@ _GOOGLE_ROLES = """\
 | you | `roles/aiplatform.user`, and `roles/iam.serviceAccountUser` on the service account |
 | the service account | `roles/secretmanager.secretAccessor` on each secret |
 | both | `roles/storage.objectAdmin` on the bucket |
-| you, optionally | `roles/logging.viewer`, to learn why a worker never started |"""
+| you, optionally | `roles/logging.viewer`, to learn why a worker never started |
+| you, optionally | `roles/secretmanager.viewer`, to have your secrets checked |"""
+_DEPLOYMENT = """\
+[Deploy weightline for a team](../deploy.md) explains the rest. Paths start at `k8s/base/`.
+
+| for | change | in |
+| --- | --- | --- |
+| an Ingress | the NetworkPolicy, so that it admits the Ingress | `namespace.yaml` |
+| | `MLFLOW_SERVER_ALLOWED_HOSTS` and `MLFLOW_SERVER_CORS_ALLOWED_ORIGINS` | `mlflow.yaml` |
+| | `WEIGHTLINE_MLFLOW_URL` | `kustomization.yaml` |
+| a private registry | each service account's `imagePullSecrets` | `rbac.yaml` |
+| RDMA's `IPC_LOCK`, or `host_path` | the Pod Security labels | `namespace.yaml` |
+| GCS without a key | remove `MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD` | `kustomization.yaml` |
+| other backups | the CronJob's `schedule` and `--keep` | `backup.yaml` |
+| a project over 1 MiB | the volumes at `/srv/weightline` | see `project/kustomization.yaml` |"""
 _VARIABLES = {
     f"{OFFLINE_VARIABLE}=1": "`plan` asks no cluster about its nodes.",
     f"{SWITCH}=0": "Local CPU jobs start from scratch, not as forks that share imported libraries.",
-    f"{EFA_VARIABLE}=1": "Workers check that NCCL can use EFA, as they do unasked on Kubernetes.",
+    f"{EFA_VARIABLE}=1": "Workers check that NCCL can use EFA. On Kubernetes, it is automatic.",
     "WEIGHTLINE_ADDRESS": "On SLURM, the node's address for the others. Export it in `setup`.",
     "PYTORCH_CUDA_ALLOC_CONF": "It is `expandable_segments:True`, unless you set it or "
     "`PYTORCH_ALLOC_CONF`, or vLLM shares the GPU.",
@@ -73,7 +92,9 @@ def page() -> str:
         _START,
         "## GPUs",
         _ABOUT_GPUS,
-        table(["`gpu`", "usable GB", "peak TFLOP/s", "without bf16"], _gpus()),
+        table(
+            ["`gpu`", "usable GB", "peak TFLOP/s", "peak in float32, if it has no bf16"], _gpus()
+        ),
         "## Machines on Vertex AI",
         _ABOUT_MACHINES,
         table(["`gpu`", "GPUs a node", "machine types", "accelerator"], _machines()),
@@ -81,10 +102,13 @@ def page() -> str:
         table(["build argument", "default", "meaning"], _build_arguments()),
         _BUILD_INPUTS,
         "## What workers need",
+        _ABOUT_NEEDS,
         table(["a recipe with", "needs on its workers"], [list(row) for row in _NEEDS.items()]),
         "## Rights",
         table(["in a Kubernetes namespace", "you need"], rights),
         _GOOGLE_ROLES,
+        "## The deployment",
+        _DEPLOYMENT,
         "## Environment variables",
         table(["variable", "effect"], [[f"`{name}`", text] for name, text in _VARIABLES.items()]),
     ]

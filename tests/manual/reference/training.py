@@ -22,11 +22,13 @@ _STRATEGIES = {
     "zero3-offload": ["the same, kept in the host's memory", _ZERO_RESUMES],
 }
 _LIMITS = """\
+- Choose `hsdp` if one node's GPUs hold the training, and the network between nodes is slow.
 - The number of processes may change on a resume, except under ZeRO with a quantized optimizer or
   with NVMe.
 - A full checkpoint with AdamW takes 12 bytes a parameter, and one more copy of the weights under
   `zero1` and `zero2`.
 - A checkpoint is written while the training goes on, except under ZeRO.
+- Under ZeRO with `bf16`, the finished weights are saved in bfloat16.
 - Shards lie in `shards/`, or ZeRO's in `global_stepN/`. `recipe:NAME@STEP` joins them into a model.
 - `fsdp` and `hsdp` refuse the optimizers of bitsandbytes. In GRPO they gather every layer for every
   token, so use vLLM for a large model.
@@ -39,12 +41,12 @@ _SWITCHES = {
     "`torch_compile`": "on for long pretraining with `model.depth`, except under ZeRO. It needs "
     "`g++`, or `gcc` on GPUs, and Python's headers",
     "`use_liger_kernel`": "on for GPUs with the extra `liger`, unless layers are compiled. "
-    "Kernels that fail a trial are skipped with a warning; with `true`, "
-    "that is an error",
+    "The kernels are first compared with the plain layers. If they differ, the training warns and "
+    "does without them. If you wrote `true`, it fails",
     "`optim`": "`adamw_torch_fused`, or `muon` for pretraining with `model.depth`. ZeRO can't run "
-    "Muon, so moving to it then trains again",
+    "Muon and takes AdamW, so moving such a recipe to ZeRO starts a new training",
     "`dataloader_pin_memory`": "on for GPUs",
-    "`dataloader_num_workers`": "none; pretraining on GPUs reads ahead in a thread",
+    "`dataloader_num_workers`": "0. On GPUs, pretraining reads ahead in a thread",
     "`ddp_find_unused_parameters`": "on only for a model that needs it",
 }
 _ABOUT_ARCHITECTURES = """\

@@ -63,11 +63,13 @@ class ClusterSettings(Section):
     and commands that share the store. Other stages are not counted. Default: no limit."""
     derive_resources: bool | None = None
     """Whether jobs ask for the cores, memory and disk that they are estimated to need, where the
-    recipe sets none. An estimate is never a limit on Kubernetes or Docker, and gives way to a limit
-    or a larger request in the cluster's settings. A job that can't start with it is submitted again
-    without it. Nothing is estimated for a command of your own. With Kueue, turn this on only if the
-    queue has quotas for `cpu` and `memory`. Default: `true`, but `false` on `kubernetes` with a
-    `queue`."""
+    recipe sets none. On Kubernetes and Docker, an estimate is only a request, never a limit. A
+    limit or a larger request in the cluster's settings replaces it.
+
+    A job that can't start because of the estimates is submitted again without them. With Kueue,
+    turn this on only if the queue has quotas for `cpu` and `memory`, or the job waits for ever.
+    Default: `true`, but `false` on `kubernetes` with a `queue`.
+    """
 
     _secrets_elsewhere: list[str] = PrivateAttr([])
 

@@ -129,14 +129,14 @@ class KubernetesSettings(ClusterSettings):
     """The name of a PriorityClass. With `queue`, it names a WorkloadPriorityClass instead."""
     labels: Variables = {}
     """Further labels for each Job and pod. They always have `weightline/recipe`,
-    `weightline/stage`, `weightline/key` and `weightline/job`."""
+    `weightline/stage`, `weightline/key`, `weightline/job` and `weightline/dagster-run`."""
     annotations: Variables = {}
     """Further annotations for each Job and pod. They can override weightline's own, which ask
     Karpenter and the cluster autoscaler not to evict the pods."""
     pod_spec: dict[str, Any] = {}
     """Any other fields of the pod's spec, which are merged in last. Mappings merge, `null` removes
-    a key, and lists merge by `name` or `mountPath`. A container without an image or command of its
-    own means the worker."""
+    a key, and lists merge by `name` or `mountPath`. A container that has no image or command of its
+    own is merged into the worker's container."""
 
     @property
     def derives_resources(self) -> bool:
