@@ -145,7 +145,8 @@ class Recipe(Section):
     model card. It has its base's class, tensor names, precision and processor files, so whatever
     serves the base serves it. A quantized base that was unpacked for training is exported
     unquantized. An export is refused if a tensor is missing or not finite, or if its logits differ
-    from the trained model's by more than rounding.
+    from the trained model's by more than rounding. The metric `max_logit_error` is the largest
+    difference, rounding included.
 
     After LoRA, the adapter is merged in, and also kept in `adapter/`. That copy belongs on the
     model that `weightline get RECIPE/init_checkpoint` gives. With `model.load_in_4bit`, it is
