@@ -183,7 +183,11 @@ def test_partitions_are_listed_and_a_continued_one_has_learnt_from_those_before(
 
     assert [(each["partition"], each["current"]) for each in models] == [(m, True) for m in months]
     assert history(lab, "tiny", "--partition", months[1]) == [models[1]]
-    assert f"data/{months[1]}.txt added" in models[1]["changes"]
+    assert models[1]["changes"] == [
+        f"data/{months[1]}.txt added",
+        f"data/{months[0]}.txt removed",
+        f'model.from: unset → "tiny {months[0]}"',
+    ]
     assert lab.ask("show", "tiny", "--key", models[0]["key"])["made"]["partition"] == months[0]
     found = lab.ask("lineage", "--file", f"data/{months[1]}.txt")["models"]
     assert [(each["key"], each["through"]) for each in found] == [

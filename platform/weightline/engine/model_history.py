@@ -300,7 +300,10 @@ def _changes(before: Recorded, after: Recorded) -> list[str]:
             changes += changed_files(old.stages["corpus"], new.stages["corpus"].files)
         # Those of an export or evaluation that only one of them has are no change of the model.
         shared = old.stages.keys() & new.stages.keys()
-        changes += changed_values(_settings(old, shared), _settings(new, shared))
+        were, are = _settings(old, shared), _settings(new, shared)
+        if new.parent and not old.parent:  # It takes these from its parent: they are not unset.
+            are = {k: v for k, v in were.items() if k.startswith(("model.", "tokenizer."))} | are
+        changes += changed_values(were, are)
         has_other_parent = old.parent and new.parent and old.parent.digest != new.parent.digest
         if has_other_parent and old.origin == new.origin:
             changes.append(f"{new.origin}, which it starts from, changed")
@@ -316,4 +319,5 @@ def _settings(ancestry: Ancestry, stages: set[str]) -> dict[str, object]:
         if manifest.role in _BEFORE_THE_EXPORT or (manifest.role == "hf_export" and stage in stages)
     }
     export = dotted_settings(own["hf_export"].params, "export") if "hf_export" in own else {}
+    export.pop("export.like_source.start", None)  # A hash, which follows from `model.from`.
     return replace(ancestry, stages=own).settings() | export
