@@ -59,7 +59,8 @@ def run(
             "--dry-run",
             help="Print the command, script or manifests of each stage's job, and submit nothing. "
             "It needs no cluster or credentials, and skips the slow checks that `plan` makes. With "
-            "manifests, the whole output is YAML that kubectl can check.",
+            "manifests, the whole output is YAML that kubectl can check. KEY-NOT-YET-KNOWN and "
+            "RUN-NOT-YET-KNOWN stand for values that only a real run has.",
         ),
     ] = False,
     as_json: options.AsJson = False,

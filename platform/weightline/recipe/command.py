@@ -111,6 +111,6 @@ class Export(Section):
     it, and the worker image lacks it. `compute.stages.gguf.cluster: local` makes the files where
     you start the run.
 
-    conda-forge's build 9222 has no converter, so for a family that is newer than build 8646, build
-    llama.cpp from its source. A newer llama.cpp makes no stored file again.
+    If conda-forge's build 8646 is too old for your model, build llama.cpp from its source, since
+    conda-forge's build 9222 has no converter. Upgrading llama.cpp does not rebuild stored files.
     """

@@ -93,8 +93,8 @@ class EvaluationTask(Section):
     `bits_per_byte` measures the loss on further held-out text: plain text, or rows of `text`.
 
     `lm_eval` runs the task or group of this name in lm-evaluation-harness. It needs the extra
-    `harness`, also on the workers, which download the task's data. A change to that data or to the
-    harness evaluates nothing again. The harness refuses tasks that execute a model's code.
+    `harness`, also on the workers, which download the task's data. Stored scores are reused even
+    if that data or the harness changes. The harness refuses tasks that execute a model's code.
     """
     files: Strings = []
     """The files that hold the task's rows, in UTF-8: a local path, folder or glob, or a list of
@@ -145,8 +145,8 @@ class EvaluationTask(Section):
     `number` and `tool_call`, or `judge`, which asks another model.
 
     `FILE.py:NAME` calls a function of yours for each item. It returns `True`, `False`, a number
-    from 0 to 1, or `None` to leave the item out. A change to its code, or to a variable of
-    `compute.env` that it may read, evaluates again.
+    from 0 to 1, or `None` to leave the item out. The model is evaluated again if you change the
+    function's code, or a variable of `compute.env` that it may read.
 
     The function gets the arguments that it names. `answer`, `reasoning` and `tool_calls` are what
     the model wrote, and each call has a `name` and `arguments`. `expected` is the row's answer or

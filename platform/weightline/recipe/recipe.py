@@ -148,9 +148,9 @@ class Recipe(Section):
     from the trained model's by more than rounding. The metric `max_logit_error` is the largest
     difference, rounding included.
 
-    After LoRA, the adapter is merged in, and also kept in `adapter/`. That copy belongs on the
-    model that `weightline get RECIPE/init_checkpoint` gives. With `model.load_in_4bit`, it is
-    merged into the rounded weights that it was trained on.
+    After LoRA, the adapter is merged in, and also kept in `adapter/`. To use that copy, load it
+    onto the model that `weightline get RECIPE/init_checkpoint` gives. With `model.load_in_4bit`,
+    the adapter is merged into the rounded weights that it was trained on.
     """
     evaluate: Evaluate = Evaluate()
     """What the exported model is scored on, and which samples it writes.
@@ -168,9 +168,9 @@ class Recipe(Section):
     """Makes one model for each day, week, month or name.
 
     Give `every` and `start`, or `names`. Write `{partition}` where a partition's key belongs in a
-    path, as in `files: data/{partition}/*.txt`. The training data or `model.from` must hold it,
-    unless the recipe starts from a partitioned one. It then starts from the same partition of that
-    recipe, so both need the same partitions.
+    path, as in `files: data/{partition}/*.txt`. It must appear in the training data or in
+    `model.from`, unless the recipe starts from another partitioned recipe. Then each partition
+    starts from the same partition of that recipe, so both need the same partitions.
 
     `{partition}` may stand in the paths and hub names of `data`, in `model.from`, `train.inputs`, a
     task's `files` and `evaluate.bundle`. Anywhere else it is plain text. Put the path in quotes if

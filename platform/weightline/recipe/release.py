@@ -100,8 +100,8 @@ class Release(Section):
     no_worse_than: NoWorseThan | None = None
     """A gate that compares the model with the one that has the alias now.
 
-    Both are evaluated on this recipe's data and tasks. If no model has the alias, it is compared
-    with the model that it started from. If it started from random weights, it passes.
+    Both are evaluated on this recipe's data and tasks. If no model has the alias, the new model is
+    compared with the one that it started from. If it started from random weights, it passes.
 
     The comparison leaves out text that either model was trained on. A partition that is older than
     the champion is compared with the latest release of its own or an earlier partition. Running a

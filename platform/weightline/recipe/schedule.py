@@ -104,8 +104,10 @@ class Schedule(Section):
     day, so `*/45` means the minutes 0 and 45.
 
     No run starts while one is under way, or if the last one missed a gate and nothing has changed
-    since. With partitions, the newest one that has ended is built. With `continue_from` or `names`,
-    so are the earlier ones that are missing or have new files.
+    since. A run that failed is tried again at the next scheduled time.
+
+    With partitions, the newest one that has ended is built. With `continue_from` or `names`,
+    earlier partitions are also built if they are missing or have new files.
     """
     timezone: str = "UTC"
     """The time zone of the cron line, such as `Europe/Paris`. Default: that of `partitions`, else
@@ -114,10 +116,12 @@ class Schedule(Section):
     """Run when the source files change, in place of `cron`. Files on a disk or in a bucket are
     watched. Hub data sets, web addresses and the recipe itself are not.
 
-    The files of tasks, your own code, templates, a DeepSpeed file and a model's or tokenizer's
-    folder count too, and so do those of the recipes that this one starts from. With partitions by
-    time, a file that they all share rebuilds only the newest. A model that missed a gate is judged
-    again when another becomes champion.
+    The recipe's other files are watched too: its tasks, code, chat template and DeepSpeed file, and
+    the folder of its model or tokenizer. So are the files of the recipes that it starts from.
+
+    If all days, weeks or months share the file that changed, only the newest partition is rebuilt.
+    Use `weightline backfill` for the others. A model that missed a gate is judged again when
+    another becomes champion.
     """
     settle: Seconds = 300
     """With `on_change`: how long the files must stay as they are before a run starts."""

@@ -46,9 +46,11 @@ It may also set the trainer's numbers, rewards' weights, a mixture's shares, and
 `limit` and `shots`. `data.files` and `data.validation_files` may be paths that the project's
 recipes name."""
 _VARIABLES = {
-    "DAGSTER_HOME": "Where Dagster keeps its history. Default: `.weightline/dagster`.",
+    "DAGSTER_HOME": "Where Dagster keeps its history. Deleting that loses no model. The default is "
+    "`.weightline/dagster`, where Dagster's telemetry is off.",
     "WEIGHTLINE_PROJECT": "The folder that `weightline_jobs.definitions` loads.",
-    REPORTS_URL: "The address that runs link their reports to.",
+    REPORTS_URL: "The address to use in links to reports. With an MLflow server, runs outside the "
+    "UI need it to have such links.",
 }
 
 

@@ -30,6 +30,9 @@ _LIMITS = {
 }
 _END = """
 
+A chat template gets 5 seconds of CPU time and 256 MB for each conversation, and more for a long
+one. A conversation of over 1,000 messages is dropped and counted.
+
 Text and rows are streamed, so a corpus has no limit but `data.max_tokens`. Two inputs can still
 take gigabytes of memory: a zstd file with a long window, and a new tokenizer's text if its words
 never repeat.
