@@ -67,6 +67,8 @@ def build_example_dataset(
 
         spools = list(training.values())
         counts = _quotas(selection, [spool.rows for spool in spools])
+        if selection.is_weighted:
+            assembly.unused_rows = sum(spool.rows for spool in spools) - sum(counts)
         if not assembly.write("train", _mixed(spools, counts, max_tokens)):
             raise InputError(f"data.max_tokens is {max_tokens}, less than one row. Raise it.")
         assembly.write("validation", _mixed([held_out], [held_out.rows], validation_max_tokens))
@@ -141,6 +143,8 @@ class _Assembly:
         """What the chat template was given for every conversation."""
         self._system_prompts: set[str | None] = set()
         """Of the training conversations, until two differ."""
+        self.unused_rows = 0
+        """Those for which the mixture's weights leave no room."""
 
     def spool(self, name: str) -> _Spool:
         spool = _Spool(self._work.scratch / f"{name}.jsonl")
@@ -311,6 +315,11 @@ class _Assembly:
         for name, text in counted.items():
             if metrics[name]:
                 yield text.replace("{:,}", f"{metrics[name]:,}", 1)
+        if self.unused_rows:
+            yield (
+                f"Rows left out to keep the weights of data.mixture: {self.unused_rows:,}. "
+                "To train on every row, remove the weights."
+            )
         if contradicted := self._repeats.contradicted():
             yield f"Answers that one prompt has with both labels, and are kept: {contradicted:,}"
         yield from self._format.warnings(metrics)

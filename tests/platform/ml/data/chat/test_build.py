@@ -119,9 +119,12 @@ def test_mixtures_have_the_proportions_asked_for(workshop, key, values, expected
         {"files": f"{word}.jsonl", key: v} for word, v in zip(("is", "was"), values, strict=True)
     ]
 
-    texts = trained_texts(build_rows(workshop, None, {"mixture": parts, "validation": 0}))
+    dataset = build_rows(workshop, None, {"mixture": parts, "validation": 0})
 
+    texts = trained_texts(dataset)
     assert [sum(text.startswith(word) for text in texts) for word in ("is", "was")] == expected
+    warnings = str(dataset.manifest.details["warnings"])
+    assert ("left out to keep the weights of data.mixture: 30." in warnings) == (key == "weight")
 
 
 def test_max_tokens_is_kept(workshop):
