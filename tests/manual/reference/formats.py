@@ -38,6 +38,21 @@ Any other file that is not binary is plain text. All but Parquet and Arrow may b
 Of a folder from `save_to_disk`, `files` reads the split `train`. `validation_files` reads its
 `validation`, or else `dev`, `eval` or `test`. Any other split needs its own folder's path.
 
+## What a folder leaves out
+
+A folder or glob leaves these out. Name one by itself to read it.
+
+| left out | such as |
+| --- | --- |
+| hidden files, and litter | `.git`, `Thumbs.db`, `__pycache__` |
+| keys and credentials | `id_rsa`, `prod.env`, or a small file of settings with a password |
+| environments | a folder with `pyvenv.cfg` or `conda-meta`; `site-packages`, `node_modules` |
+| the project's own files | `weightline.yaml`, the recipes, the store |
+| a second form of a file | `a.pdf` beside `a.txt`, or `faq.xlsx` beside `faq.csv` |
+
+It also leaves out binary files, and documents if the objective needs rows and there is no
+`transform`.
+
 ## The text column
 
 Pretraining reads the first of these that a file has, ignoring case:

@@ -8,6 +8,7 @@ import warnings
 
 from manual.reference.markdown import table
 from weightline.ml.objectives import OBJECTIVES
+from weightline.recipe.train import OWNED_KEYS
 
 _START = """\
 <!-- Generated from the classes in platform/weightline/ml/objectives/ by `make reference`. -->
@@ -22,7 +23,15 @@ class, with that library's defaults. The exceptions are in the tables below, and
 
 
 def page() -> str:
-    return "\n".join([_START, *(_section(each) for each in OBJECTIVES.values())])
+    return "\n".join([_START, *(_section(each) for each in OBJECTIVES.values()), _refused()])
+
+
+def _refused():
+    keys = {}
+    for key, advice in OWNED_KEYS.items():
+        keys.setdefault(advice, []).append(key)
+    rows = [[_names(some), f"{advice}."] for advice, some in keys.items()]
+    return f"## Keys that weightline sets itself\n\n{table(['refused key', 'what to do'], rows)}\n"
 
 
 def _section(objective):

@@ -46,6 +46,9 @@ These are given to [a command of your own](../outside-trainers.md).
 Every key of `train` and every name in `train.inputs` is a placeholder too, as are `{{depth}}` and
 `{{partition}}`. A value needs no quoting for the shell. `{{{{name}}}}` gives plain braces.
 
+Each node has its own `{{output}}`, and the files of all nodes are kept together. If two nodes leave
+different files under one name, the higher node's goes into `node-N/`.
+
 ## The prepared data
 
 Fine-tuning's rows are Parquet files. Pretraining's tokens are Megatron's `.bin` and `.idx` pairs,
@@ -68,8 +71,8 @@ validation/0/000000.bin
 
 ## Variables that rebuild nothing
 
-A change in `compute.env` builds again whatever runs your own code. The exceptions are secrets and
-the variables below. A cluster's own `env` never rebuilds anything.
+A change in `compute.env` rebuilds every stage that runs your own code. The exceptions are secrets
+and the variables below. A cluster's own `env` never rebuilds anything.
 
 {table(["for", "variables"], _unkeyed_variables())}
 """

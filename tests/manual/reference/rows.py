@@ -17,8 +17,9 @@ shape.
 
 {needs}
 
-A column may have any of these names, in any case. `data.columns` takes the parts as keys, except
-`history`, `reasoning` and `template_kwargs`.
+Each column plays a part, and is recognized by any of these names, in upper or lower case. For
+another name, write `data.columns: {{PART: NAME}}`. That also works for `text` and `label`, but not for
+`history`, `reasoning` or `template_kwargs`.
 
 {parts}
 
@@ -30,8 +31,8 @@ A column may have any of these names, in any case. `data.columns` takes the part
 | `chosen`, `rejected` | two answers to any prompt above. Without one, their shared start is the prompt |
 | `label` or `kto_tag` | a verdict on the answer, or on the last of `messages` |
 
-A label is true as {true}, and false as {false}. Any other drops the row. In `grpo`, the answer reaches
-the rewards as `solution` too.
+A true label is {true}. A false one is {false}.
+A row with any other label is dropped. In `grpo`, the rewards also get the answer as `solution`.
 
 ## Messages
 
@@ -57,7 +58,8 @@ store `arguments` and `tools` as JSON text if those matter.
 
 ## Marks
 
-A mark is {switches} set to false, or {weights} set to 0. Any other weight trains in full.
+A mark says that something is not to be learnt. To mark it, set {switches} to false, or set
+{weights} to 0. Any other weight counts as 1.
 
 | where the mark is | effect |
 | --- | --- |
@@ -65,24 +67,35 @@ A mark is {switches} set to false, or {weights} set to 0. Any other weight train
 | on part of a turn | The row is dropped. |
 | in a column | The row is left out, and does not count against `data.max_dropped`. |
 
-A `label` of `0` or `no`, or a false `kto_tag`, only gives a warning, since it may name a class. To
-leave such rows out, call the column `train`. A column that `data.columns` names or a reward needs is
-no mark, nor is `label` in `kto` and `grpo`, nor text in a column with values such as `half-true`.
+These are not marks:
+
+- A `label` of `0` or `no`, or a false `kto_tag`, since it may name a class. The row is trained on,
+  with a warning. To leave such rows out, rename the column to `train`.
+- `label` in `kto` and `grpo`, and any column that `data.columns` names or a reward needs.
+- The text `false` in a column that also has other values, such as `half-true`.
 
 ## Templates
 
-| case | what is trained |
+`chat_template: default` is ChatML if the tokenizer has ChatML's tokens. Otherwise it writes `User:`
+and `Assistant:` turns, and ends each answer with EOS.
+
+| if the template | then |
 | --- | --- |
-| `chat_template: default` | ChatML if the tokenizer has its tokens. Otherwise `User:` and `Assistant:` turns, with EOS after answers |
-| the template rewrites earlier turns, as Qwen3's does | several sequences for one row, which cost more tokens |
-| it ends a turn with no token | an added EOS |
-| its prompt opens a thought | an answer without reasoning closes it at once |
-| it needs `enable_thinking` or `thinking`, and you set neither | that variable is on for rows with reasoning |
-| it takes one call in a turn, as Llama 3.1's does | a turn for each call |
-| it lists no tools, as with DeepSeek V3 | only the calls, so describe the tools in the system prompt |
-| it calls `strftime_now` | 1 January 2025 |
-| a message spells a special token | ordinary characters, though servers and `weightline chat` read the token |
-| `<think>` in an answer, a tag such as `<tool_call>` that is not special, or any spelling in `data.system_prompt` or plain text | the token |
+| rewrites earlier turns, as Qwen3's does | A row becomes several sequences, which cost more tokens. |
+| ends a turn with no token | An EOS is added. |
+| opens a thought in its prompt | An answer without reasoning is trained to close it at once. |
+| shows reasoning only with `enable_thinking` or `thinking` | That variable is turned on for rows with reasoning, unless you set it. |
+| takes one call in a turn, as Llama 3.1's does | Each call becomes a turn. |
+| lists no tools, as DeepSeek V3's does | The model sees only the calls, so describe the tools in the system prompt. |
+| calls `strftime_now` | The date is 1 January 2025. |
+
+If a message spells out a special token, such as `<|im_end|>`, that is trained as ordinary
+characters. Servers and `weightline chat` do read it as the token. In training, only these mean the
+token:
+
+- `<think>` and `</think>` in an answer;
+- a tag such as `<tool_call>`, if the tokenizer does not call it special;
+- any token in `data.system_prompt`, or in a row of plain text.
 
 A conversation has only the BOS that its template writes. Plain text gets an EOS, and a BOS if the
 tokenizer uses one. The export stops on every token that ends a turn or a call in the data.
@@ -100,6 +113,9 @@ tokenizer uses one. The export stops on every token that ends a turn or a call i
 | `validation_rows` | held-out rows |
 | `train_desirable_rows`, `train_undesirable_rows` | each kind in `kto`; also for `validation` |
 | `tokens`, `train_tokens`, `validation_tokens` | tokens, trained or not |
+
+In pretraining, `details.tokens_encoded_by_node` in the manifest has each node's tokens.
+`details.held_out_copies` counts those that were left out for repeating the held-out text.
 """  # noqa: E501 - A row of a table can't be broken.
 
 
