@@ -109,7 +109,10 @@ def _answers(
         example, text = questions[number].example, text_after(vocabulary.decode, ids, tokens)
         special = sorted(token for token in vocabulary.special if token in text)
         reply = read_reply(text, prompt, example.tools, special)
-        answers[number] = Answer(reply, not ended, prompts.omission(example))
+        # The advice after the semicolon is for rows to train on. It would not change a parent.
+        omission = (prompts.omission(example) or "").partition("; ")[0]
+        fault = f"{omission}, so the model did not see the whole question" if omission else None
+        answers[number] = Answer(reply, not ended, fault)
     return [answers[number] for number in range(len(questions))]
 
 

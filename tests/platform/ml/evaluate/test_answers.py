@@ -229,6 +229,15 @@ def test_a_model_that_never_calls_has_no_call_accuracy(workshop, says):
     }
 
 
+def test_a_model_that_cannot_see_the_tools_gets_no_advice_for_training(workshop, says):
+    tools = [{"name": "look_up", "parameters": {}}]
+    workshop.write("tools.jsonl", jsonl({"messages": [ASK, SAY], "tools": tools}))
+
+    workshop.build(recipe_with(workshop, files="tools.jsonl"), "evaluation")
+
+    assert "leaves out its tools, so the model did not see the whole" in str(workshop.events)
+
+
 def asking_held_out_rows(workshop, score="exact", **data):
     task = {"type": "answer", "score": score}
     return workshop.recipe(
