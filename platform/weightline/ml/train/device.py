@@ -46,6 +46,16 @@ def without_gpu_kernels(params: TrainingParams, work: BuildContext) -> TrainingP
     return params.model_copy(update={"loading": loading})
 
 
+def warn_of_slow_bf16(params: TrainingParams, work: BuildContext) -> None:
+    """It is not swapped for float32, since that would double the memory that was planned."""
+    is_slow = not (work.rank_info.uses_gpus or cpu_has_bf16())
+    if is_slow and params.loading.dtype == "bfloat16" and work.rank_info.rank == 0:
+        work.report.warn(
+            "model.dtype is bfloat16, for which this CPU has no instructions, so each step takes "
+            "many times as long. To train here, stop the run and remove model.dtype."
+        )
+
+
 def cpu_has_bf16() -> bool:
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))

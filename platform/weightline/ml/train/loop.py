@@ -22,7 +22,7 @@ from weightline.ml.train.callbacks.divergence import DivergenceCheck
 from weightline.ml.train.callbacks.going_on import EarlierCurves, EndingAtOnce, NoStepLeft
 from weightline.ml.train.callbacks.metrics import TrainingMetrics
 from weightline.ml.train.callbacks.validation import Validation
-from weightline.ml.train.device import MasterWeights, without_gpu_kernels
+from weightline.ml.train.device import MasterWeights, warn_of_slow_bf16, without_gpu_kernels
 from weightline.ml.train.earlier_release import MASTER_WEIGHTS_MARK
 from weightline.ml.train.lora import add_dropout, expose_head_bias, train_only_token_rows
 from weightline.ml.train.muon import make_muon
@@ -49,6 +49,7 @@ def train(
 ) -> Metrics:
     """Every rank runs this."""
     params = without_gpu_kernels(params, work)
+    warn_of_slow_bf16(params, work)
     arguments = start_strategy(params, options, work) | _trainer_arguments(params, options, work)
     setup = Setup(objective, params, options, arguments, work)
     trainer = _prepared_trainer(setup)
