@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from support.lab import COMMAND
 from support.stages import prose
@@ -148,7 +149,9 @@ def test_a_new_learning_rate_rebuilds_from_weights_on_and_plan_says_why(lab):
     assert plan["weights"]["reason"] == "learning_rate: 0.01 → 0.02"
     assert sorted(lab.root.rglob("*")) == files
     assert statuses(lab.stages("status"))["weights"] == "stale"
-    assert "stale" in lab.cli("show", "tiny/weights").stderr
+    shown = lab.cli("show", "tiny/weights")
+    assert "stale" in shown.stderr
+    assert list(yaml.safe_load(shown.stdout))[-1] == "metrics"
 
 
 def test_a_second_recipe_shares_equal_stages_however_it_spells_them(lab):

@@ -74,6 +74,7 @@ def show(
     values["files"] = _some(
         [f"{f.source or f.path} ({format_bytes(f.size)})" for f in manifest.files]
     )
+    values["metrics"] = values.pop("metrics", None)  # Last, where a terminal still shows them.
     print(
         yaml.safe_dump({k: v for k, v in values.items() if v}, sort_keys=False, allow_unicode=True),
         end="",

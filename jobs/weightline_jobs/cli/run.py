@@ -85,7 +85,7 @@ def run(
     cancellations = inherited or CancellationWatch.from_now(project.store, scopes)
     check_runs(runs, cancellations)
     if runs[0].resolver.is_trial(names[0]):
-        say(f"This is a trial: it does not become the current version of {recipe}.")
+        say(f"This is a trial: it skips gates and release, and leaves {recipe}'s model as it is.")
     if detached and not inherited:
         return _detach(project, recipe, cancellations, as_json)
 

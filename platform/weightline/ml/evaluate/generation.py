@@ -63,7 +63,8 @@ def _together(
         best = scores.topk(2).values
         leads.append(best[:, 0] - best[:, 1])
         report.advance()
-        work.advance()
+        # The count begins after the first token, whose time is mostly that of reading the prompts.
+        work.reach(len(leads), room, "tokens of a batch")
         return scores
 
     padding = stops[0] if stops else 0
@@ -72,7 +73,7 @@ def _together(
     asks_again = len(prompts) > 1 and model.dtype == torch.float32
     # The faster loop rounds in its own way, so it is only for answers whose near ties are settled.
     generate = with_faster_loop(model) if asks_again else model.generate
-    with quietly(), working("", room, "tokens of a batch") as work:
+    with quietly(), working("") as work:
         output = generate(
             torch.tensor(padded, device=model.device),
             attention_mask=torch.tensor(mask, device=model.device),

@@ -22,6 +22,7 @@ from support.models import (
 )
 from support.rows import trained_texts
 from weightline.base.errors import InputError, StageFailed, raise_together
+from weightline.base.progress import current_progress
 from weightline.job.events import Reporter
 from weightline.ml.data.chat.vocabulary import Vocabulary
 from weightline.ml.evaluate import answers, judge
@@ -174,6 +175,17 @@ def test_answers_in_any_batch_are_those_written_alone(family, keys):
         len(a) < r for a, r in zip(alone, rooms, strict=True)
     ]
     assert len(set(map(len, alone))) > 1
+
+
+def test_reading_the_prompts_does_not_enter_the_time_left():
+    config = AutoConfig.for_model("gpt2", n_layer=1, n_head=1, n_embd=8, vocab_size=12)
+    model, shown = AutoModelForCausalLM.from_config(config).eval(), []
+    model.register_forward_pre_hook(lambda *_: shown.append(current_progress()))
+
+    generate_all(model, [[1, 2]], 4, [], 40, Reporter(lambda _: None))
+
+    left = {each.done: each.seconds_left for each in shown if each.unit == "tokens of a batch"}
+    assert left[1] is None and left[2] is not None
 
 
 def test_answers_are_scored_without_their_reasoning_and_stored(workshop, says):
