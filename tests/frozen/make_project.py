@@ -2,16 +2,22 @@
 
     python tests/frozen/make_project.py
 
-It goes to projects/VERSION. Once that version is released, the folder never changes.
+It goes to projects/VERSION. Once that version is released, the folder never changes. A second
+project, in its folder `neighbour`, shares the store and has a sharded checkpoint.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import re
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
@@ -82,32 +88,62 @@ def build(lab, faults):
 
     lab.recipe("unfinished", BASE, train={"max_steps": 8}, checkpoints={"every_steps": 4})
     lab.recipe("branch", TUNED, model={"from": "recipe:unfinished@4"})  # It leaves a pin.
+    interrupt(lab, "unfinished", faults)
+
+
+def build_neighbour(lab, faults):
+    """Its `base` has the first project's name and data, and other weights."""
+    lab.settings(project="neighbour", store="../.weightline/store")
+    lab.write("data/a.txt", prose(lines=120))
+    base = {section: values for section, values in BASE.items() if section != "evaluate"}
+    lab.recipe("base", base, train={"learning_rate": 0.02})
+    lab.cli("run", "base", "--until", "weights")
+
+    lab.recipe(
+        "sharded",
+        base,
+        train={"max_steps": 8, "learning_rate": 0.03},
+        checkpoints={"every_steps": 4},
+        compute={"strategy": "fsdp", "processes_per_node": 2, "gpus_per_node": 0},
+    )
+    interrupt(lab, "sharded", faults)
+
+
+def interrupt(lab, recipe, faults):
     held = faults.add("hold", step=4)
-    running = lab.start("run", "unfinished")
+    running = lab.start("run", recipe)
     faults.reached(held)
-    attempt = lab.attempt("unfinished")
+    attempt = lab.attempt(recipe)
     until(Checkpoints(attempt.store, attempt.key, generation=1).complete)
-    cancelling = lab.start("cancel", "unfinished")
+    cancelling = lab.start("cancel", recipe)
     until(attempt.stop)
     # Held for good, it can't run on to its end before it hears of the cancellation.
     for rank in lab.workers("weightline.engine.rank_main"):
-        rank.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # One rank's end ends the others.
+            rank.kill()
     for process in (cancelling, running):
         process.communicate()
 
 
 def keep(lab, target):
     """Only files, as git would. Caches and other tools' databases are not ours to freeze."""
-    home, places = lab.project.home, {sys.prefix, sys.base_prefix, str(HERE.parents[1])}
     files = {
         file.relative_to(lab.root): file.read_bytes()
         for file in lab.root.rglob("*")
-        if file.is_file()
-        and (home not in file.parents or file.relative_to(home).parts[0] in ("store", "id"))
+        if file.is_file() and not re.search(r"/\.weightline/(?!store/|id$)", file.as_posix())
     }
+    libraries = Path(psutil.__file__).parents[1]
+    folders = (libraries, sys.prefix, sys.base_prefix, HERE.parents[1], f"{Path.home()}/")
+    places = "|".join(re.escape(str(each)) for each in folders)
+    # As a word, since a short name is also found within others, and among the weights.
+    host = rf'[\s"@/](?!localhost\b){re.escape(socket.gethostname())}[\s":,.]'
+    private = re.compile(os.fsencode(f"{places}|{host}"))
     for path, content in files.items():
-        if named := [place for place in places if os.fsencode(place) in content]:
-            sys.exit(f"{path} names {named[0]}, a path of this machine:\n{content[:2000]!r}")
+        if path.suffix == ".log":  # torchrun logs a traceback for a rank that is killed.
+            files[path] = content = re.sub(os.fsencode(places), b"...", content)
+        if found := private.search(content):
+            around = content[max(0, found.start() - 200) : found.end() + 200]
+            sys.exit(f"{path} names a path of this machine, or its name:\n{around!r}")
     shutil.rmtree(target, ignore_errors=True)
     for path, content in files.items():
         Lab(target).write(path, content)
@@ -120,19 +156,21 @@ def main():
     if not parser.parse_args().replace and target.exists():
         parser.error(f"{target} exists. If {__version__} is not released yet, give --replace.")
     _FOLDER.mkdir()
-    lab = Lab(_FOLDER)
+    lab, neighbour = Lab(_FOLDER), Lab(_FOLDER / "neighbour")
     try:
         with tempfile.TemporaryDirectory() as folder:
             faults = Faults(Path(folder, "faults"))
             mischief = str(HERE.parent / "support" / "mischief" / "sitecustomize.py")
             Path(folder, "sitecustomize.py").write_text(_ON_A_NAMELESS_HOST.format(faults=mischief))
             paths = os.pathsep.join([folder, faults.env["PYTHONPATH"]])
-            lab.env = faults.env | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+            lab.env = neighbour.env = faults.env | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
             for name in ("DAGSTER_HOME", "MLFLOW_TRACKING_URI"):
                 os.environ.pop(name, None)
             build(lab, faults)
+            build_neighbour(neighbour, faults)
         keep(lab, target)
     finally:
+        neighbour.close()
         lab.close()
         shutil.rmtree(_FOLDER)
     print(f"Wrote {target}. Test it with `pytest tests/frozen`, and commit it.")

@@ -156,13 +156,14 @@ def check_descriptions(printed):
 
 
 def test_json_fields(tmp_path, capsys):
-    lab = FrozenLab(VERSIONS[-1], tmp_path / "lab")
+    """In the oldest project, whose plans have something to build."""
+    lab = FrozenLab(VERSIONS[0], tmp_path / "lab")
     printed = list(readings(lab))
     with pytest.MonkeyPatch.context() as patch:
         printed += without_their_processes(lab, patch)
     printed += changes(lab)
     with pytest.MonkeyPatch.context() as patch:
-        printed += rarer_fields(FrozenLab(VERSIONS[-1], tmp_path / "other"), patch)
+        printed += rarer_fields(FrozenLab(VERSIONS[0], tmp_path / "other"), patch)
     capsys.readouterr()
     app(["init", str(tmp_path / "new"), "--json"], standalone_mode=False)
     printed.append(("init", json.loads(capsys.readouterr().out)))

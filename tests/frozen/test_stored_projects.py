@@ -2,9 +2,12 @@
 
 import fnmatch
 import json
+import shutil
 
 import pytest
+import yaml
 from pydantic import BaseModel
+from safetensors.numpy import load_file
 
 from support.frozen import VERSIONS, FrozenLab
 from support.team import Member
@@ -21,7 +24,7 @@ from weightline.runtime.pruning import Pin, Policy
 from weightline.runtime.worker.agent import Claim
 from weightline.stages.releasing.record import Ledger, read_ledger
 from weightline.store.checkpoints import Checkpoint
-from weightline.store.history import Cancellation, Entry, Order
+from weightline.store.history import Cancellation, Entry, Order, OtherNames
 from weightline.store.manifest import FORMAT, Machine, Manifest, Record
 from weightline.store.shared import Memo
 from weightline.store.store import Membership, Use
@@ -44,6 +47,7 @@ READERS = {
     "shared/memos/*": Memo,
     "*/leases/*": Term,
     "projects/*/project.json": Membership,
+    "projects/*/names/*": OtherNames,
     "*recipes/*/orders/*": Order,
     "*recipes/*/cancellation.json": Cancellation,
     "*recipes/*": Entry,
@@ -79,6 +83,15 @@ def frozen(request, tmp_path):
     lab.corrected = CORRECTED.get(request.param, set())
     yield lab
     lab.close()
+
+
+@pytest.fixture(params=VERSIONS[1:])
+def sharing(request, tmp_path):
+    """Two projects on one store. The first release had no such thing."""
+    first = FrozenLab(request.param, tmp_path / "lab")
+    second = Member(first.root / "neighbour")
+    yield first, second
+    first.close()
 
 
 def records(lab):
@@ -217,7 +230,8 @@ def test_its_release_is_restored_to_a_new_mlflow_from_the_store_alone(frozen):
     assert champion.tags["weightline.digest"] == frozen.ask("show", "base/hf_export")["digest"]
 
 
-def test_its_history_is_seen_by_its_clones_and_kept_from_other_projects(frozen, tmp_path):
+def test_a_history_without_an_owner_is_seen_by_clones_and_kept_from_new_projects(tmp_path):
+    frozen = FrozenLab(VERSIONS[0], tmp_path / "lab")
     before = {path: path.read_bytes() for path in frozen.store.glob("re*/**/*.json")}
     clone, new = Member(tmp_path / "clone"), Member(tmp_path / "new")
     app(["init", str(new.root)], standalone_mode=False)
@@ -233,6 +247,44 @@ def test_its_history_is_seen_by_its_clones_and_kept_from_other_projects(frozen, 
         assert len(read_ledger(lab.project.store, "base").releases) == count
         assert bool(current_artifact(lab.project.store, "tuned", "hf_export")) == bool(count)
     assert [each["step"] for each in frozen.ask("checkpoints", "unfinished")["checkpoints"]] == [4]
+
+
+@pytest.mark.parametrize("cleaner", [0, 1])
+def test_two_projects_keep_their_own_whichever_of_them_cleans_their_store(sharing, cleaner):
+    first, second = sharing
+    # With no record of a recent use, only what the projects ask for keeps anything.
+    shutil.rmtree(first.store / "uses")
+
+    sharing[cleaner].ask("gc", "--older-than", "0s", "--superseded", "--unowned")
+
+    plans = [lab.ask("plan", "base", "--until", "weights")["stages"] for lab in sharing]
+    assert {each["status"] for plan in plans for each in plan} == {"reused"}
+    for stage, count in (("dataset", 1), ("weights", 2)):
+        assert len({lab.ask("show", f"base/{stage}")["key"] for lab in sharing}) == count
+    for lab, recipe, releases in ((first, "unfinished", 1), (second, "sharded", 0)):
+        assert [each["step"] for each in lab.ask("checkpoints", recipe)["checkpoints"]] == [4]
+        assert len(read_ledger(lab.project.store, "base").releases) == releases
+        verified = lab.ask("verify")
+        assert verified["files"] > 30 and not verified["damaged"]
+
+
+@pytest.mark.slow
+def test_its_sharded_training_goes_on_to_the_weights_of_one_that_never_stopped(sharing, tmp_path):
+    lab = sharing[1]
+    assert len(list(sharing[0].store.glob("checkpoints/*/1/*/shards/optimizer/*.distcp"))) == 2
+    unbroken = Member(shutil.copytree(sharing[0].root, tmp_path / "unbroken") / "neighbour")
+    recipe = yaml.safe_load((lab.root / "recipes/sharded.yaml").read_text())
+    unbroken.recipe("sharded", recipe | {"compute": {}})
+
+    *upstreams, weights = lab.ask("run", "sharded", "--until", "weights")["stages"]
+    again = unbroken.ask("run", "sharded", "--until", "weights", "--fresh")["stages"][-1]
+
+    assert [each["status"] for each in upstreams] == ["reused"] * 4
+    assert [each["metrics"]["resumed_from_step"] for each in (weights, again)] == [4, 0]
+    resumed, expected = (load_file(f"{each['uri']}/model.safetensors") for each in (weights, again))
+    assert resumed.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert resumed[name] == pytest.approx(tensor, abs=1e-4), name
 
 
 def test_its_unfinished_training_goes_on_from_its_checkpoint(frozen):

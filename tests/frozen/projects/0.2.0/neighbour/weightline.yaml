@@ -1,0 +1,2 @@
+project: neighbour
+store: ../.weightline/store

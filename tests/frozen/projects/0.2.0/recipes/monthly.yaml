@@ -1,0 +1,31 @@
+data:
+  files: months/{partition}.txt
+  validation: 0.1
+tokenizer:
+  vocab_size: 280
+model:
+  architecture: llama
+  config:
+    hidden_size: 4
+    num_hidden_layers: 1
+    num_attention_heads: 2
+    intermediate_size: 8
+    max_position_embeddings: 8
+train:
+  max_length: 8
+  global_batch_size: 4
+  max_steps: 4
+  learning_rate: 0.01
+checkpoints:
+  keep_after_finish: 0
+evaluate:
+  prompts:
+  - The miller
+  max_new_tokens: 4
+  tasks:
+    endings:
+      type: language_modeling
+      files: endings.jsonl
+partitions:
+  every: month
+  start: '2020-01-01'
