@@ -13,6 +13,9 @@ IN_MEMORY = $(shell findmnt -nbo AVAIL,OPTIONS /dev/shm 2>/dev/null | \
 # Collecting every test would take each worker a minute.
 GPU_TESTS = $(shell grep -rlF --include='test_*.py' mark.gpu tests)
 
+PATIENT_TESTS = tests/platform/engine/estimate/test_real_sizes.py \
+	tests/platform/ml/train/test_ranks.py tests/platform/ml/train/test_sharded_state.py
+
 # Without bytecode, each of the tests' many processes would compile weightline anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -43,10 +46,14 @@ test-slow: $(INSTALLED)
 test-servers: $(INSTALLED)
 	$(BIN)/pytest -m servers
 
-# Both of the above, side by side. The deployment's many pods need the machine to themselves.
+# Both of the above, side by side. The deployment's many pods need the machine to themselves, so
+# beside them run only tests that have no deadline, in the third of the time that the pods leave idle.
 test-long: $(INSTALLED)
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'slow or servers' --ignore tests/k8s
-	$(BIN)/pytest -m 'slow or servers' tests/k8s
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'slow or servers' \
+		$(addprefix --ignore=,tests/k8s $(PATIENT_TESTS))
+	nice -n 19 $(BIN)/pytest -m slow $(PATIENT_TESTS) & patient=$$!; \
+		$(BIN)/pytest -m 'slow or servers' tests/k8s; deployment=$$?; \
+		wait $$patient && exit $$deployment
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest --gpu --numprocesses $(WORKERS) --dist worksteal -m gpu $(GPU_TESTS)
