@@ -42,13 +42,13 @@ def problems(recipe: Recipe) -> Iterator[str]:
             yield str(error)
     if key := next((key for key, _ in _asked(recipe, "decontaminate")), ""):
         try:
-            tasks, unchecked = _tasks(recipe), unchecked_tasks(recipe)
+            tasks = _tasks(recipe)
         except InputError as error:
             yield str(error)
             return
         if not tasks:
             fault = "can't read the items of an lm_eval task"
-            fault = fault if unchecked else "has nothing to look for"
+            fault = fault if unchecked_tasks(recipe) else "has nothing to look for"
             yield recipe.problem(key, f"{fault}. Add files to evaluate.tasks, or remove it.")
 
 
@@ -149,14 +149,17 @@ def _require_function_of_a_row(recipe: Recipe, key: str, function: str) -> None:
 
 def _tasks(recipe: Recipe) -> dict[str, LocalTask]:
     """Those with files of items. The harness finds its items only as it runs."""
-    tasks = tasks_of(recipe) if any(_asked(recipe, "decontaminate")) else {}
+    tasks = _tasks_to_look_for(recipe)
     return {name: task for name, task in tasks.items() if task.paths and not _is_harness(task)}
 
 
 def unchecked_tasks(recipe: Recipe) -> list[str]:
     """Those that `decontaminate` is asked to look for, and can't."""
-    asked = tasks_of(recipe) if any(_asked(recipe, "decontaminate")) else {}
-    return sorted(name for name, task in asked.items() if _is_harness(task))
+    return sorted(name for name, task in _tasks_to_look_for(recipe).items() if _is_harness(task))
+
+
+def _tasks_to_look_for(recipe: Recipe) -> dict[str, LocalTask]:
+    return tasks_of(recipe) if any(_asked(recipe, "decontaminate")) else {}
 
 
 def _is_harness(task: LocalTask) -> bool:
